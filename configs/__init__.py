@@ -1,0 +1,1 @@
+"""Ready suites with their training scripts and baselines."""

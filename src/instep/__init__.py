@@ -1,0 +1,22 @@
+"""instep validates distributed training.
+
+This module is imported inside every training, under any interpreter, so its public names load on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES: dict[str, str] = {
+    "InputError": "instep.errors",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'instep' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

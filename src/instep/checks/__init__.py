@@ -1,0 +1,1 @@
+"""Pure functions: frames and traces in, findings out."""

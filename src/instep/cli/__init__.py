@@ -1,0 +1,40 @@
+"""The `instep` command. A subcommand's module is imported only when it runs, so that `--help` answers at once."""
+
+import argparse
+import importlib
+import sys
+
+from instep import __version__
+from instep.errors import InputError, MachineError
+
+# Each names a module of this package that has `configure(parser)` and `run(options) -> exit code`.
+COMMANDS = {
+    "check": "Compare a script on several ranks with itself on one, step by step.",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(prog="instep", description="Validates distributed training.")
+    parser.add_argument("--version", action="version", version=f"instep {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        if arguments[:1] == [name]:
+            module = importlib.import_module(f"instep.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except InputError as error:
+        return _refuse(str(error), 2)
+    except (MachineError, OSError) as error:
+        return _refuse(str(error), 4)
+    except KeyboardInterrupt:
+        return _refuse("Interrupted.", 130)
+
+
+def _refuse(message: str, exit_code: int) -> int:
+    print(f"instep: {message}", file=sys.stderr)
+    return exit_code

@@ -1,0 +1,1 @@
+"""The one folder that instep adds to a training's import path."""

@@ -1,0 +1,32 @@
+"""Starts the probe in every Python process of a training, under whichever interpreter it runs."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
+    if spec is not None and spec.loader is not None:
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _boot() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    package = os.path.dirname(os.path.dirname(here))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    if os.environ.get("INSTEP_PLAN"):
+        try:
+            # By its path, so that nothing else of instep's environment becomes importable.
+            _run(importlib.util.spec_from_file_location("instep", os.path.join(package, "__init__.py")))
+            importlib.import_module("instep.probe.start").start()
+        except Exception as error:
+            # Python would carry on without the probe, and the script could then overwrite the user's files.
+            sys.stderr.write(f"instep's probe could not start under Python {sys.version.split()[0]}: {error!r}\n")
+            os._exit(70)
+    _run(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # the one that this file hides
+
+
+if __name__ == "sitecustomize":
+    _boot()

@@ -1,0 +1,17 @@
+"""Sets the probe up in a process of a training."""
+
+from __future__ import annotations
+
+import importlib
+import os
+
+from instep.probe import recorder, seeds
+from instep.probe.hooks import when_imported
+from instep.probe.plan import PLAN_VARIABLE, Plan
+
+
+def start() -> None:
+    plan = Plan.load(os.environ[PLAN_VARIABLE])
+    recorder.begin(plan)
+    seeds.install(plan)
+    when_imported("torch", lambda _: importlib.import_module("instep.probe.torch.install").install(plan))

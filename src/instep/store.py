@@ -1,0 +1,70 @@
+"""The folder in which runs are kept. Only this module and `probe.layout` know file names."""
+
+import json
+import os
+import re
+import secrets
+import zlib
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from instep.errors import InputError
+from instep.probe.layout import TrainingFolder, write_whole
+from instep.results import Result
+
+
+def home() -> Path:
+    chosen = os.environ.get("INSTEP_HOME")
+    return (Path(chosen).expanduser() if chosen else Path.home() / ".instep").resolve()
+
+
+def folder_name(name: str) -> str:
+    """A safe file name that no other name shares."""
+    safe = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:60]
+    return name if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
+
+
+@dataclass(frozen=True)
+class CaseFolder:
+    root: Path
+
+    def training(self, name: str) -> TrainingFolder:
+        """A new folder for a training; a name that is taken gets a number."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        number = 1
+        while (path := self.root / (name if number == 1 else f"{name}-{number}")).exists():
+            number += 1
+        path.mkdir()
+        return TrainingFolder(path)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @classmethod
+    def create(cls, suite: str) -> "RunFolder":
+        """A new run of the named suite. Run ids sort by time."""
+        run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        root = home() / "runs" / folder_name(suite) / run_id
+        try:
+            root.mkdir(parents=True)
+        except OSError as error:
+            raise InputError(f"Can't make {root}: {error.strerror}. Set INSTEP_HOME to a writable folder.") from None
+        return cls(root)
+
+    @property
+    def id(self) -> str:
+        return self.root.name
+
+    @property
+    def result(self) -> Path:
+        return self.root / "result.json"
+
+    def case(self, name: str) -> CaseFolder:
+        return CaseFolder(self.root / "cases" / folder_name(name))
+
+
+def write_result(path: Path, result: Result) -> None:
+    write_whole(path, json.dumps(result.to_json(), indent=1, allow_nan=False) + "\n")

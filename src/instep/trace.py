@@ -1,0 +1,181 @@
+"""The record that probes write and checks read: JSON Lines, one file per rank. Standard library only.
+
+A tensor is stored as a linear sketch: its elements times seeded signs, summed into `BUCKETS` numbers. The distance
+between two sketches estimates the distance between the tensors, and the sketches of shards add up to the whole's.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from instep.errors import InputError
+
+FORMAT = 1
+BUCKETS = 64
+PART_GROUPS = 4  # a whole-model sketch is this many sketches end to end; see `part_group`
+
+Sketch = str  # base64 of little-endian float32
+
+
+def pack(values: Sequence[float]) -> Sketch:
+    return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
+
+
+def part_group(name: str) -> int:
+    """The section of a whole-model sketch into which the named tensor's sketch is added."""
+    return sum(name.encode()) % PART_GROUPS
+
+
+@dataclass
+class Header:
+    rank: int
+    world: int
+    framework: str  # "torch", "keras" or "tf_keras"
+    device: str  # "cpu", or the GPU's name
+    backend: str  # "gloo", "nccl", a Keras strategy's name, or "" for a lone process
+    versions: dict[str, str]
+    format: int = FORMAT
+
+
+@dataclass
+class Step:
+    """One call of an optimizer on one rank. Optimizers that take turns share a step number."""
+
+    step: int
+    time: float  # seconds on a monotonic clock, at the step's end
+    epoch: int = 0
+    samples: int = 0  # on this rank
+    backwards: int = 0  # backward passes that went into the step
+    loss: float | None = None  # their losses' sum. The mean over the ranks is the global loss
+    lr: list[float] = field(default_factory=list)
+    # Fingerprints, one per sample. A full run has them for its first steps only.
+    fetched: list[int] = field(default_factory=list)  # as the loader read them
+    inputs: list[list[int]] = field(default_factory=list)  # as the model saw them, a list per forward pass
+    content: float = 0.0  # the sum of the data's absolute values, for where rounding changes a fingerprint
+    # The rest is recorded by the step check alone, by tensor name.
+    optimizer: str = ""
+    settings: dict[str, list[float]] = field(default_factory=dict)  # the optimizer's other numbers
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of the tensors first seen in this step
+    sharded: list[str] = field(default_factory=list)  # those of them of which a rank holds only its part
+    start: dict[str, Sketch] = field(default_factory=dict)  # their initial values
+    gradient: dict[str, Sketch] = field(default_factory=dict)  # as the optimizer got it
+    before_clipping: dict[str, Sketch] = field(default_factory=dict)  # present if clipping changed it
+    # The update times the gradient, element by element: Adam blows a gradient that is all rounding up to full size.
+    update: dict[str, Sketch] = field(default_factory=dict)
+    size: dict[str, float] = field(default_factory=dict)  # RMS of the weights, which bounds an update's precision
+    buffer: dict[str, Sketch] = field(default_factory=dict)  # after the step
+    moved: dict[str, Sketch] = field(default_factory=dict)  # weights that the script changed since the last step
+    unheld: list[str] = field(default_factory=list)  # tensors with a gradient that no optimizer holds
+    stale: int = 0  # tensors that the optimizer holds and the model doesn't
+    parts: list[Sketch] = field(default_factory=list)  # each backward pass's own gradient, as a whole-model sketch
+    dropout: list[float] = field(default_factory=list)  # the rates that were asked for
+    noise: list[int] = field(default_factory=list)  # fingerprints of the random state that draws came from
+
+
+@dataclass
+class Logged:
+    """A value that the script sent to a logger."""
+
+    name: str
+    value: float
+    step: int  # optimizer steps finished by then
+    source: str  # "tensorboard", "wandb", "lightning", "keras", ...
+    label: float | None = None  # the step or epoch under which the script logged it
+    epoch: int = 0
+    evaluated: bool = False  # an evaluation ran since the last training step
+    collectives: int = 0  # collective calls since that evaluation began
+
+
+@dataclass
+class Pass:
+    """One iteration over a data loader: an epoch of training or an evaluation."""
+
+    number: int  # in order of starting, on this rank
+    loader: str  # the same on every rank, and for every pass of one loader
+    site: str = ""  # where the loader was made
+    dataset_size: int | None = None  # None for a stream
+    dataset_mark: int | None = None  # equal on ranks that hold the same data set
+    batch_size: int | None = None
+    shuffled: bool = False
+    training: bool = False
+    finished: bool = False
+    first_step: int = 0
+    whole_samples: int | None = None  # how many samples the script's own epoch has on this rank
+    dropped: int = 0  # batches left out of its middle, to shorten it
+    fingerprints: list[list[int]] = field(default_factory=list)  # a list per batch delivered
+    model_rows: int | None = None  # rows that the model saw of the first batch, which a script may slice
+    batches: int = 0  # delivered
+
+
+@dataclass
+class Fact:
+    """Something true of the whole training. docs/formats.md lists the names."""
+
+    name: str
+    value: Any
+
+
+@dataclass
+class End:
+    reason: str  # "budget": stopped by the probe. "exit": ended by itself. "error": an uncaught exception
+    time: float  # wall clock
+    message: str = ""  # the traceback
+    peak_memory: int | None = None  # bytes, on the device
+
+
+Record = Header | Step | Logged | Pass | Fact | End
+_KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in (Header, Step, Logged, Pass, Fact, End)}
+
+
+def to_line(record: Record) -> str:
+    kept = {name: value for name, value in vars(record).items() if name == "value" or value not in ([], {})}
+    return json.dumps({"kind": type(record).__name__.lower(), **kept}, separators=(",", ":")) + "\n"
+
+
+@dataclass
+class RankTrace:
+    header: Header
+    steps: list[Step] = field(default_factory=list)
+    logged: list[Logged] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    end: End | None = None
+
+
+def read_rank(path: Path) -> RankTrace | None:
+    """Reads a rank's file, up to the last whole line: its writer may have been killed. None if it has no header."""
+    trace: RankTrace | None = None
+    passes: dict[int, Pass] = {}
+    with path.open(encoding="utf-8") as lines:
+        for line in lines:
+            if not line.endswith("\n"):
+                break
+            fields = json.loads(line)
+            kind = fields.pop("kind")
+            if kind == "header" and fields["format"] > FORMAT:
+                raise InputError(f"{path} is a trace of format {fields['format']}. Upgrade instep to read it.")
+            record = _KINDS[kind](**fields)
+            if isinstance(record, Header):
+                trace = trace or RankTrace(record)
+                trace.header = record
+            elif trace is None:
+                continue
+            elif isinstance(record, Step):
+                trace.steps.append(record)
+            elif isinstance(record, Logged):
+                trace.logged.append(record)
+            elif isinstance(record, Pass):
+                passes[record.number] = record
+            elif isinstance(record, Fact):
+                trace.facts[record.name] = record.value
+            else:
+                trace.end = record
+    if trace:
+        trace.passes = [passes[number] for number in sorted(passes)]
+    return trace

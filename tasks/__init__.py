@@ -1,0 +1,1 @@
+"""Prefect tasks, each a thin cover over a procedure."""
