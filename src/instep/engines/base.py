@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from instep.probe.layout import TrainingFolder
 from instep.setups import Devices
@@ -54,3 +54,20 @@ class Engine(Protocol):
         self, ranks: int, *, cpu: bool = False, require_gpus: bool = False, alone: bool = False
     ) -> AbstractContextManager[Allocation]:
         """Waits for devices that no other run holds. `alone` also waits for a quiet machine, to measure speed."""
+
+
+def describe_job(processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> dict[str, Any]:
+    """The job as `supervisor.supervise` takes it."""
+    return {
+        "temporary": str(temporary),
+        "processes": [
+            {
+                "argv": process.argv,
+                "cwd": str(process.cwd),
+                "env": process.env,
+                "log": str(files.log(process.number)),
+                "exit": str(files.message("exit", process.number)),
+            }
+            for process in processes
+        ],
+    }

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any, NoReturn
 
-from instep.probe import pulse
+from instep.probe import frames, pulse
 from instep.probe.layout import read_json, write_whole
 from instep.probe.plan import Plan
 from instep.trace import End, Fact, Header, Logged, Record, to_line
@@ -33,6 +33,7 @@ class Recorder:
         self.epoch = 0
         self.evaluated = False  # since the last training step
         self.collectives = 0  # since that evaluation began
+        self.last_line = ""  # of the user's, at which this rank last left the process group
         self.facts: dict[str, Any] = {}
         self.before_end: list[Callable[[], None]] = []
         self.device_memory: Callable[[], int] | None = None
@@ -88,7 +89,7 @@ class Recorder:
                 time.sleep(0.01)
         return self._guide or {}
 
-    def end(self, reason: str, message: str = "") -> None:
+    def end(self, reason: str, message: str = "", where: str = "") -> None:
         if self._ended or self._owner != os.getpid():
             return
         self._ended = True
@@ -99,11 +100,12 @@ class Recorder:
         self.write(End(reason, when, message, self.device_memory() if self.device_memory else resident))
         world = self.header.world if self.header else 1
         ending = {"reason": reason, "time": when, "message": message, "world": world, "steps": self.steps}
+        ending["where"] = where or self.last_line
         write_whole(self.files.message("end", self.rank), json.dumps(ending))
 
     def stop_at_budget(self) -> NoReturn:
         """Ends the script. The rank stays until all have come this far, or a peer's collective would break."""
-        self.end("budget")
+        self.end("budget", where=pulse.position(sys._getframe()))
         sys.stdout.flush()
         sys.stderr.flush()
         world = self.header.world if self.header else 1
@@ -113,7 +115,10 @@ class Recorder:
         raise SystemExit(0)
 
     def crashed(self, error: BaseException) -> None:
-        self.end("error", "".join(traceback.format_exception(type(error), error, error.__traceback__)))
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [entry for entry in report.stack if not entry.filename.startswith(os.path.dirname(__file__))]
+        own = [frames.describe(e.filename, e.lineno or 0) for e in report.stack if frames.is_users(e.filename)]
+        self.end("error", "".join(report.format()), own[-1] if own else "")
 
 
 _current: Recorder | None = None

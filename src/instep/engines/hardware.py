@@ -1,0 +1,52 @@
+"""What this machine has, found without importing a framework."""
+
+import os
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Gpu:
+    entry: str  # how CUDA_VISIBLE_DEVICES names it
+    uuid: str
+    name: str
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs that CUDA would show a process started from here, in its order."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen == "" or not (program := shutil.which("nvidia-smi")):
+        return []
+    query = [program, "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
+    except (subprocess.SubprocessError, OSError):
+        return []
+    rows = ([cell.strip() for cell in line.split(",", 2)] for line in listing.splitlines())
+    present = [Gpu(*row) for row in rows if len(row) == 3]
+    if chosen is None:
+        return present
+    visible: list[Gpu] = []
+    for entry in (entry.strip() for entry in chosen.split(",")):
+        named = [gpu for gpu in present if entry == gpu.entry or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))]
+        if entry.startswith("MIG-"):
+            named = [Gpu(entry, entry, "MIG instance")]
+        if len(named) != 1 or any(gpu.uuid == named[0].uuid for gpu in visible):
+            break  # CUDA ignores everything from the first entry that it can't use
+        visible.append(Gpu(entry, named[0].uuid, named[0].name))
+    return visible
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()

@@ -1,0 +1,145 @@
+"""One training, from its start to its last process's end."""
+
+import json
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from instep.engines.base import Allocation, Job
+from instep.errors import MachineError
+from instep.probe.layout import TrainingFolder, write_whole
+from instep.probe.plan import Plan
+from instep.procedures import launch
+from instep.procedures.launch import check_startable
+from instep.procedures.watch import Watch
+from instep.results import CheckResult, Finding, Verdict
+from instep.setups import Setup, Training
+from instep.store import CaseFolder
+
+__all__ = ["Bench", "Running", "broken", "check_startable"]
+
+_FULL_RUN = Plan()
+_PROGRESS_SECONDS = 10.0
+
+
+@dataclass
+class Bench:
+    """Devices to train on, and a folder for what the trainings leave."""
+
+    allocation: Allocation
+    folder: CaseFolder
+    progress: Callable[[str], None] = lambda _: None
+    cancelled: Callable[[], bool] = lambda: False
+
+    def train(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Training:
+        with self.start(name, setup, plan) as running:
+            return running.wait()
+
+    @contextmanager
+    def start(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Iterator["Running"]:
+        """Starts a training, and ends it on leaving the block."""
+        files = self.folder.training(name)
+        files.output.mkdir()
+        (files.work / "data").mkdir(parents=True)
+        # Not in the run's folder: sockets are made there, and their paths can't be long.
+        temporary = Path(tempfile.gettempdir()) / f"instep-{secrets.token_hex(4)}"
+        plan = replace(
+            plan,
+            folder=str(files.root),
+            temporary=str(temporary),
+            ranks=setup.ranks,
+            force_ranks=setup.force_ranks,
+            layout="command" if setup.command else "ranks",
+            seed=setup.seed,
+            steps=plan.steps or setup.max_steps,
+            gpu=self.allocation.devices.kind == "gpu",
+            trackers=setup.trackers and not plan.pinned,
+        )
+        write_whole(files.plan, json.dumps(asdict(plan)))
+        processes = launch.processes(setup, plan, self.allocation)
+        job = self.allocation.start(processes, files, temporary)
+        try:
+            yield Running(self, name, setup, plan, files, job, Watch(files, len(processes)))
+        finally:
+            job.stop()
+
+
+@dataclass
+class Running:
+    bench: Bench
+    name: str
+    setup: Setup
+    plan: Plan
+    files: TrainingFolder
+    job: Job
+    watch: Watch
+
+    def wait(self) -> Training:
+        self.bench.progress(f"{self.name}: training on {count_ranks(self.setup.ranks)}")
+        started = reported = time.monotonic()
+        while (ending := self.watch.poll(wait_for_exit=not self.plan.pinned)) is None:
+            now = time.monotonic()
+            if self.bench.cancelled():
+                raise MachineError("The run was cancelled.")
+            if self.setup.timeout and now - started > self.setup.timeout:
+                ending = self.watch.timed_out(self.setup.timeout)
+                break
+            self.job.verify()
+            if now - reported > _PROGRESS_SECONDS:
+                self.bench.progress(f"{self.name}: step {self.watch.steps} after {now - started:.0f} s")
+                reported = now
+            time.sleep(0.04 if now - started < 30 else 0.2)
+        self.job.stop()
+        return Training(
+            setup=self.setup,
+            files=self.files,
+            devices=self.bench.allocation.devices,
+            status=ending.status,
+            seconds=time.monotonic() - started,
+            message=self._without_secrets(ending.message),
+            log=self._without_secrets(ending.log),
+        )
+
+    def _without_secrets(self, text: str) -> str:
+        for secret in filter(None, self.setup.secrets.values()):
+            text = text.replace(secret, "***")
+        return text
+
+
+def count_ranks(ranks: int) -> str:
+    return "1 process" if ranks == 1 else f"{ranks} ranks"
+
+
+def broken(check: str, side: str, training: Training) -> CheckResult:
+    """The result of a check whose training did not end well."""
+    where = f"Logs: {training.files.root}"
+    if training.status == "diverged":
+        finding = Finding(
+            cause="ranks-diverge",
+            stage="control",
+            step=min((trace.steps[-1].step + 1 if trace.steps else 0 for trace in training.traces), default=0),
+            ranks=[trace.header.rank for trace in training.traces],
+            message=f"{training.message}\n{training.log}",
+            hint="Every rank must make the same collective calls in the same order: give each the same number of "
+            "batches, and reduce a value across the ranks before you branch or stop on it.",
+        )
+        summary = f"{training.setup.title}: the {side}'s ranks diverge"
+        return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[finding], details=[where])
+    details = [where]
+    if side == "reference" and "out of memory" in (training.message + training.log).lower().replace("_", " "):
+        details.insert(0, _TOO_BIG)
+    elif side == "reference" and "can't allocate memory" in training.log:
+        details.insert(0, _TOO_BIG)
+    summary = f"The {side} ({training.setup.title}) broke. {training.message}"
+    return CheckResult(check=check, verdict=Verdict.ERROR, summary=summary, log=training.log, details=details)
+
+
+_TOO_BIG = (
+    "The global batch doesn't fit on the reference's device. Give the check arguments of its own for a smaller batch "
+    "or model (after SCRIPT, or `steps: {args: [...]}` in a suite), or spread the reference over several ranks "
+    "(--reference-ranks, or `reference: {ranks: N}`)."
+)
