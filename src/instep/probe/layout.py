@@ -57,6 +57,21 @@ class TrainingFolder:
     def guide(self) -> Path:
         return self.work / "guide.json"
 
+    @property
+    def removed(self) -> Path:
+        """Marks of the user's files that the training believes it removed."""
+        return self.work / "removed"
+
+    @property
+    def programs(self) -> Path:
+        """The `rm`, `mv` and others that its shell commands find first."""
+        return self.work / "bin"
+
+    @property
+    def mlflow(self) -> Path:
+        """The store that MLflow gets in place of the user's."""
+        return self.work / "mlflow"
+
     def log(self, process: int) -> Path:
         return self.root / f"rank-{process}.log"
 
@@ -81,4 +96,5 @@ class TrainingFolder:
 
     def as_written(self, path: Path) -> Path:
         """Where the file is that the training believes it wrote to the absolute `path`."""
+        path = path.resolve()
         return path if path.is_relative_to(self.root) else self.written / path.relative_to(path.anchor)

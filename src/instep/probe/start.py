@@ -5,13 +5,16 @@ from __future__ import annotations
 import importlib
 import os
 
-from instep.probe import recorder, seeds
+from instep.probe import loggers, recorder, seeds
 from instep.probe.hooks import when_imported
 from instep.probe.plan import PLAN_VARIABLE, Plan
+from instep.probe.sandbox import install as sandbox
 
 
 def start() -> None:
     plan = Plan.load(os.environ[PLAN_VARIABLE])
     recorder.begin(plan)
+    sandbox.install(plan)
+    loggers.install()
     seeds.install(plan)
     when_imported("torch", lambda _: importlib.import_module("instep.probe.torch.install").install(plan))
