@@ -25,9 +25,36 @@ def folder_name(name: str) -> str:
     return name if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
 
 
+def suite_folder(suite: str) -> Path:
+    return home() / "runs" / folder_name(suite)
+
+
+def service_log(name: str) -> Path:
+    return home() / "logs" / f"{name}.log"
+
+
 @dataclass(frozen=True)
 class CaseFolder:
     root: Path
+
+    @property
+    def history(self) -> Path:
+        """The tidy frame of the case's full runs."""
+        return self.root / "history.parquet"
+
+    @property
+    def measured(self) -> Path:
+        """The few figures that trends and baselines are made of."""
+        return self.root / "measured.json"
+
+    @property
+    def step_trace(self) -> Path:
+        """The candidate's pinned steps, which `baseline accept` takes."""
+        return self.root / "steps.jsonl.gz"
+
+    @property
+    def outcome(self) -> Path:
+        return self.root / "outcome.json"
 
     def training(self, name: str) -> TrainingFolder:
         """A new folder for a training; a name that is taken gets a number."""
@@ -44,10 +71,10 @@ class RunFolder:
     root: Path
 
     @classmethod
-    def create(cls, suite: str) -> "RunFolder":
-        """A new run of the named suite. Run ids sort by time."""
-        run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-        root = home() / "runs" / folder_name(suite) / run_id
+    def create(cls, suite: str, mark: str = "") -> "RunFolder":
+        """A new run of the named suite. Run ids sort by time, and end in `mark`."""
+        run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{mark or secrets.token_hex(3)}"
+        root = suite_folder(suite) / run_id
         try:
             root.mkdir(parents=True)
         except OSError as error:
@@ -61,6 +88,17 @@ class RunFolder:
     @property
     def result(self) -> Path:
         return self.root / "result.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def junit(self) -> Path:
+        return self.root / "junit.xml"
+
+    def cases(self) -> list[CaseFolder]:
+        return [CaseFolder(path) for path in sorted(self.root.glob("cases/*/"))]
 
     def case(self, name: str) -> CaseFolder:
         return CaseFolder(self.root / "cases" / folder_name(name))

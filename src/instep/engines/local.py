@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +65,20 @@ class LocalAllocation:
         return LocalJob(processes, files, temporary)
 
 
+@dataclass
 class LocalEngine:
+    cancelled: Callable[[], bool] = lambda: False
+    progress: Callable[[str], None] = lambda _: None
+    _waiting: bool = False
+
+    def _queue(self) -> None:
+        if self.cancelled():
+            raise MachineError("The run was cancelled.")
+        if not self._waiting:
+            self.progress("waiting for devices that another case or run holds")
+        self._waiting = True
+        time.sleep(0.2 + os.getpid() % 10 / 100)
+
     @contextlib.contextmanager
     def provision(
         self, ranks: int, *, cpu: bool = False, require_gpus: bool = False, alone: bool = False
@@ -80,17 +93,17 @@ class LocalEngine:
         with contextlib.ExitStack() as held:
             store.home().mkdir(parents=True, exist_ok=True)
             while not _lock(held, store.home() / "machine.lock", shared=not alone):
-                time.sleep(0.2)
+                self._queue()
             if len(gpus) < ranks:
                 devices = Devices("cpu", "gloo", (hardware.processor_name(),))
                 yield LocalAllocation(devices, [Slot(0, "127.0.0.1", None, threads)] * ranks)
             else:
-                taken = _take_gpus(held, gpus, ranks)
+                taken = _take_gpus(held, gpus, ranks, self._queue)
                 devices = Devices("gpu", "nccl", tuple(gpu.name for gpu in taken))
                 yield LocalAllocation(devices, [Slot(0, "127.0.0.1", gpu.entry, threads) for gpu in taken])
 
 
-def _take_gpus(held: contextlib.ExitStack, gpus: list[hardware.Gpu], count: int) -> list[hardware.Gpu]:
+def _take_gpus(held: contextlib.ExitStack, gpus: list[hardware.Gpu], count: int, wait: Callable[[], None]) -> list[hardware.Gpu]:
     """Takes all of them or none, so that two runs can't each wait for the other's."""
     while True:
         with contextlib.ExitStack() as attempt:
@@ -101,7 +114,7 @@ def _take_gpus(held: contextlib.ExitStack, gpus: list[hardware.Gpu], count: int)
             if len(taken) == count:
                 held.push(attempt.pop_all())
                 return taken
-        time.sleep(0.2 + os.getpid() % 10 / 100)
+        wait()
 
 
 def _lock(held: contextlib.ExitStack, path: Path, *, shared: bool = False) -> bool:

@@ -3,10 +3,10 @@
 import os
 import sys
 
-from instep.render.words import describe, in_order, printable, tally, title
-from instep.results import CheckResult, Figure, Result, Verdict
+from instep.render.words import describe, in_order, label, news, printable, tally, title
+from instep.results import CheckResult, Figure, Result
 
-_COLOURS = {Verdict.PASS: 32, Verdict.FAIL: 31, Verdict.INCONCLUSIVE: 33, Verdict.ERROR: 35}
+_COLOURS = {"PASS": 32, "FAIL": 31, "ERROR": 35}
 
 
 def show(result: Result) -> None:
@@ -20,7 +20,19 @@ def as_text(result: Result, *, colour: bool = False) -> str:
     if len(result.checks) == 1 and "suite" not in result.about:
         return _block(result.checks[0], result.checks[0].summary, colour)
     blocks = [_block(check, f"{title(check)}: {check.summary}", colour) for check in result.checks]
-    return "\n\n".join([*blocks, f"{_label(result.verdict, colour)}  {tally(result)}"])
+    ending = [*map(printable, _about(result)), f"{_coloured(result.verdict.upper(), colour)}  {tally(result)}"]
+    return "\n\n".join([*blocks, "\n".join(ending)])
+
+
+def _about(result: Result) -> list[str]:
+    about = result.about
+    if "suite" not in about:
+        return []
+    cases = about.get("cases", [])
+    lines = [f"{case['name']}: {remark}" for case in cases for remark in case["remarks"]] + about.get("remarks", [])
+    lines += news(result) if any(case["last_run"] for case in cases) else []
+    places = (("Ran on", "devices"), ("Logs and histories:", "folder"), ("Report:", "report"))
+    return lines + [f"{words} {about[key]}" for words, key in places if about.get(key)]
 
 
 def explain(check: CheckResult) -> list[str]:
@@ -36,11 +48,11 @@ def explain(check: CheckResult) -> list[str]:
 
 
 def _block(check: CheckResult, heading: str, colour: bool) -> str:
-    return "\n".join([f"{_label(check.verdict, colour)}  {printable(heading)}", *explain(check)])
+    return "\n".join([f"{_coloured(label(check), colour)}  {printable(heading)}", *explain(check)])
 
 
-def _label(verdict: Verdict, colour: bool) -> str:
-    return f"\x1b[1;{_COLOURS[verdict]}m{verdict.upper()}\x1b[0m" if colour else verdict.upper()
+def _coloured(word: str, colour: bool) -> str:
+    return f"\x1b[1;{_COLOURS.get(word, 33)}m{word}\x1b[0m" if colour else word
 
 
 def _table(figures: list[Figure]) -> list[str]:

@@ -3,11 +3,15 @@
 import re
 from collections import Counter
 
-from instep.results import CheckResult, Finding, Result, Verdict
+from instep.results import CheckResult, Finding, Result
 
 # Escape sequences, other control characters and the marks that reverse text: all could rewrite what a reader sees.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+# The causes of the notes that mark a case's expect_failure.
+EXPECTED_FAILURE = "expected-failure"
+UNEXPECTED_PASS = "unexpected-pass"
 
 
 def printable(text: str) -> str:
@@ -44,10 +48,43 @@ def title(check: CheckResult) -> str:
     return f"{check.case}, {check.check}" if check.case else check.check
 
 
+def label(check: CheckResult) -> str:
+    """The verdict in capitals, or pytest's words for a failure that was expected and for a pass that was not."""
+    causes = {finding.cause for finding in check.findings}
+    return "XFAIL" if EXPECTED_FAILURE in causes else "XPASS" if UNEXPECTED_PASS in causes else check.verdict.upper()
+
+
 def tally(result: Result) -> str:
     """Such as "4 checks: 1 failed, 3 passed"."""
-    counts = Counter(check.verdict for check in result.checks)
-    words = {Verdict.FAIL: "failed", Verdict.ERROR: "broke", Verdict.INCONCLUSIVE: "undecided", Verdict.PASS: "passed"}
-    parts = ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])
+    counts = Counter(label(check) for check in result.checks)
+    words = {
+        "FAIL": "failed",
+        "ERROR": "broke",
+        "INCONCLUSIVE": "undecided",
+        "XPASS": "passed though expected to fail",
+        "XFAIL": "failed as expected",
+        "PASS": "passed",
+    }
+    parts = ", ".join(f"{counts[name]} {word}" for name, word in words.items() if counts[name])
     total = len(result.checks)
     return f"{total} check{'' if total == 1 else 's'}: {parts}" if total else "no check ran"
+
+
+def news(result: Result) -> list[str]:
+    """How a suite's cases differ from the last run that had them."""
+    lines = []
+    for case in result.about.get("cases", []):
+        last = case["last_run"]
+        checks = [check for check in result.checks if check.case == case["name"]]
+        causes = {finding.cause for check in checks for finding in check.findings if finding.severity == "fault"}
+        if last and last["verdict"] != case["verdict"]:
+            lines.append(f"{case['name']}: {case['verdict']} now, {last['verdict']} in run {last['run']}.")
+        elif last and (new := causes - set(last["causes"])):
+            lines.append(f"{case['name']}: still {case['verdict']}, with a new cause: {', '.join(sorted(new))}.")
+        elif not last and case["verdict"] != "pass":
+            lines.append(f"{case['name']}: {case['verdict']} in its first run.")
+        if any(label(check) == "XPASS" for check in checks):
+            lines.append(f"{case['name']}: passes, though it is expected to fail.")
+        if case["verdict"] == "pass" and any(each["verdict"] != "pass" for each in case["earlier_attempts"]):
+            lines.append(f"{case['name']}: passed only in attempt {case['attempt']}, so it may be flaky.")
+    return lines

@@ -1,0 +1,89 @@
+"""instep init SCRIPT [ARGS...]"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+
+from instep.errors import InputError
+from instep.procedures.launch import check_startable
+from instep.setups import Setup
+
+_SUITE = """\
+name: {name}
+cases:
+  - name: {case}
+    {program}
+    args: {args}
+    ranks: 2                  # against the same on one process, with the same global batch
+    timeout: 3600             # seconds, for each training
+    checks:
+      steps: {{}}               # does every step compute the same thing? Short, and needs no tolerance
+      # These three train both sides to the end, or to the case's `max_steps`:
+      # parity: {{loss: {{atol: 1e-3}}}}
+      # accuracy: {{loss: {{margin: 0.05}}}}
+      # speed: {{min_efficiency: 0.7}}
+
+# For `instep up`:
+# schedule: {{cron: "0 2 * * *", timezone: UTC}}
+# notify: slack-webhook/team
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "instep init [--output FILE] (SCRIPT | -m MODULE) [ARGS...]\n       instep init [--output FILE] -- COMMAND..."
+    )
+    parser.add_argument("--output", "-o", type=Path, default=Path("suite.yaml"), metavar="FILE", help="%(default)s")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module in place of SCRIPT")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all after it belongs to the script")
+
+
+def run(options: argparse.Namespace) -> int:
+    path: Path = options.output
+    setup = _setup(options)
+    check_startable(setup)
+    folder = os.path.abspath(path.parent)
+    if setup.script:
+        program = f"script: {_quoted(os.path.relpath(setup.script, folder))}"
+    else:
+        program = f"module: {_quoted(setup.module)}" if setup.module else f"command: {_list(setup.command)}"
+    if folder != str(setup.cwd):  # the arguments' paths start here
+        program += f"\n    cwd: {_quoted(os.path.relpath(setup.cwd, folder))}"
+    case = setup.script.stem if setup.script else setup.module or "train"
+    name = setup.cwd.name or case
+    text = _SUITE.format(name=_quoted(name), case=_quoted(case), program=program, args=_list(setup.args))
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InputError(f"{path} exists already. Add the case to it, or name another file with --output.") from None
+    except OSError as error:
+        raise InputError(f"Can't write {path}: {error.strerror}.") from None
+    print(f"Wrote {path}. Run it with: instep run {shlex.quote(str(path))}")
+    return 0
+
+
+def _setup(options: argparse.Namespace) -> Setup:
+    words, here = [*(options.module or []), *options.words], Path.cwd()
+    if not words or words == ["--"]:
+        raise InputError("Name the training script: instep init SCRIPT [ARGS...]")
+    if options.module:
+        return Setup(module=words[0], args=tuple(words[1:]), cwd=here, ranks=2)
+    if words[0] == "--":
+        return Setup(command=tuple(words[1:]), cwd=here, ranks=2)
+    return Setup(script=Path(os.path.abspath(words[0])), args=tuple(words[1:]), cwd=here, ranks=2)
+
+
+def _list(words: tuple[str, ...]) -> str:
+    return f"[{', '.join(map(_quoted, words))}]"
+
+
+def _quoted(word: str) -> str:
+    """The word as YAML, in quotes unless it is plainly safe."""
+    if re.fullmatch(r"-{0,2}[A-Za-z0-9_./][A-Za-z0-9_./=+-]*", word) and word.lower() != "null":
+        return word
+    spelled = json.dumps(word, ensure_ascii=False)
+    return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in spelled)

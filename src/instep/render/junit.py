@@ -1,0 +1,33 @@
+"""A result as JUnit XML: a test suite for each case, and a test for each of its checks."""
+
+from itertools import groupby
+from xml.etree import ElementTree
+
+from instep.render.terminal import explain
+from instep.render.words import label, printable
+from instep.results import CheckResult, Result
+
+# An undecided check is an error and not a skip, as CI would count a skip as success.
+_ELEMENTS = {"FAIL": "failure", "ERROR": "error", "INCONCLUSIVE": "error", "XFAIL": "skipped"}
+
+
+def as_junit(result: Result) -> bytes:
+    name = printable(result.about.get("suite", "instep"))
+    root = ElementTree.Element("testsuites", _counts(result.checks), name=name)
+    for case, group in groupby(result.checks, key=lambda check: check.case):
+        checks = list(group)
+        suite = ElementTree.SubElement(root, "testsuite", _counts(checks), name=printable(case))
+        for check in checks:
+            test = ElementTree.SubElement(suite, "testcase", classname=f"{name}.{printable(case)}", name=check.check)
+            kind = _ELEMENTS.get(label(check))
+            outcome = {"message": printable(check.summary), "type": label(check).lower()} if kind else {}
+            text = "\n".join([printable(check.summary), *explain(check)])
+            ElementTree.SubElement(test, kind or "system-out", outcome).text = text
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+
+def _counts(checks: list[CheckResult]) -> dict[str, str]:
+    kinds = [_ELEMENTS.get(label(check)) for check in checks]
+    counts = {"failures": kinds.count("failure"), "errors": kinds.count("error"), "skipped": kinds.count("skipped")}
+    return {name: str(count) for name, count in {"tests": len(checks), **counts}.items()}

@@ -1,0 +1,39 @@
+"""The message that a run sends when it fails or recovers."""
+
+from dataclasses import dataclass
+
+from instep.render.words import describe, in_order, news, printable, tally, title
+from instep.results import Result, Verdict
+
+MAX_CHECKS = 10
+
+
+@dataclass(frozen=True)
+class Notice:
+    subject: str
+    lines: list[str]
+
+    @property
+    def body(self) -> str:
+        # Chat services read `<!channel>`, `<url|words>` and `@everyone` as commands.
+        text = printable("\n".join([self.subject, *self.lines]))
+        return text.replace("<", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}").replace("@", "@\N{WORD JOINER}")
+
+
+def notice_of(result: Result, link: str | None = None) -> Notice | None:
+    """None for a pass that follows a pass."""
+    about = result.about
+    before = [each for case in about["cases"] for each in (case["last_run"], *case["earlier_attempts"][-1:]) if each]
+    if result.verdict == Verdict.PASS and all(each["verdict"] == Verdict.PASS for each in before):
+        return None
+    lines = []
+    troubled = [check for check in result.checks if check.verdict != Verdict.PASS]
+    for check in troubled[:MAX_CHECKS]:
+        first = [describe(finding)[0] for finding in in_order(check.findings)[:1]]
+        lines.append(" ".join([f"{title(check)}: {check.verdict}.", *(first or [check.summary])])[:300])
+    if len(troubled) > MAX_CHECKS:
+        lines.append(f"... and {len(troubled) - MAX_CHECKS} more.")
+    lines += news(result)[:MAX_CHECKS]
+    lines += [f"Report: {about['report']} on {about['host']}"] if "report" in about else []
+    word = "RECOVERED" if result.verdict == Verdict.PASS else result.verdict.upper()
+    return Notice(f"instep {about['suite']}: {word} ({tally(result)})", [*lines, link] if link else lines)

@@ -1,0 +1,112 @@
+"""Plots as data URIs, so that a page needs no other file."""
+
+import base64
+import io
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from instep.render.words import printable
+from instep.results import CheckResult, Curve, GapMap
+
+MAX_METRICS = 6
+MAX_POINTS = 2000
+MAX_TENSORS = 30
+_DRAWING = threading.Lock()  # cases run side by side, and matplotlib's font cache is not safe for threads
+
+
+@dataclass(frozen=True)
+class Plot:
+    caption: str
+    uri: str
+
+
+def plots_of(check: CheckResult) -> list[Plot]:
+    with _DRAWING:
+        return list(_plots(check))
+
+
+def _plots(check: CheckResult) -> Iterator[Plot]:
+    if check.gaps and check.gaps.tensors and any(check.gaps.ratios):
+        yield _gap_map(check.gaps)
+    faults = {finding.metric for finding in check.findings if finding.severity == "fault"}
+    metrics = sorted(dict.fromkeys(curve.metric for curve in check.curves), key=lambda name: name not in faults)
+    for metric in metrics[:MAX_METRICS]:
+        yield _curves(metric, [curve for curve in check.curves if curve.metric == metric])
+
+
+def _curves(metric: str, curves: list[Curve]) -> Plot:
+    """The curves, and beside them their gap where there are two: close curves would hide it."""
+    paired = len(curves) == 2 and curves[0].steps == curves[1].steps and len(curves[0].steps) > 1
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    axes = figure.add_subplot(1, 2 if paired else 1, 1)
+    lines = []
+    for number, curve in enumerate(curves):
+        steps, values = _thinned(curve.steps, curve.values)
+        lines += axes.plot(steps, values, "--" if number % 2 else "-", marker="o" if len(steps) < 30 else "", ms=3)
+    axes.legend(lines, [_label(curve.label) for curve in curves], frameon=False)
+    axes.set(title=_label(metric))
+    if paired:
+        with np.errstate(invalid="ignore"):
+            gap = np.abs(np.subtract(curves[0].values, curves[1].values))
+        beside = figure.add_subplot(1, 2, 2)
+        beside.plot(*_thinned(curves[0].steps, gap.tolist()), ".", color="0.3", ms=4)
+        beside.set(title="absolute gap", ylim=(0, None))
+    for each in figure.axes:
+        each.set_xlabel("step")
+        each.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
+        each.spines[["top", "right"]].set_visible(False)
+    return Plot(f"{metric} by step", as_uri(figure))
+
+
+def _thinned(steps: list[float], values: list[float]) -> tuple[list[float], list[float]]:
+    """Keeps each stretch's least and greatest value, so that a spike survives."""
+    if len(steps) <= MAX_POINTS:
+        return steps, values
+    array = np.asarray(values, dtype=float)
+    stretches = np.array_split(np.arange(len(array)), MAX_POINTS // 2)
+    kept = sorted({int(part[pick(array[part])]) for part in stretches for pick in (np.argmin, np.argmax)})
+    return [steps[index] for index in kept], [values[index] for index in kept]
+
+
+def _gap_map(gaps: GapMap) -> Plot:
+    ratios = np.full((len(gaps.tensors), max(map(len, gaps.ratios))), np.nan)
+    for row, values in zip(ratios, gaps.ratios, strict=True):
+        row[: len(values)] = values
+    worst_first = np.argsort(-np.nan_to_num(ratios, nan=0.0).max(axis=1), kind="stable")
+    shown = np.sort(worst_first[:MAX_TENSORS])
+    figure = Figure(figsize=(8, 1.4 + 0.2 * max(len(shown), 5)), layout="constrained")
+    axes = figure.add_subplot()
+    image = axes.imshow(
+        np.clip(ratios[shown], 1e-3, 1e3),
+        norm=LogNorm(1e-3, 1e3),
+        cmap=colormaps["RdBu_r"].with_extremes(bad="0.6"),
+        aspect="auto",
+        interpolation="nearest",
+    )
+    axes.set_yticks(range(len(shown)), [_label(gaps.tensors[row]) for row in shown], fontsize=8)
+    axes.set(xlabel="step", title="Gradient gap by step and tensor")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.colorbar(image, label="gap / limit")
+    caption = "The gradient's gap as a multiple of its limit: blue is within it, red beyond, grey had no gradient"
+    if len(shown) < len(gaps.tensors):
+        caption += f" (the worst {len(shown)} of {len(gaps.tensors)} tensors)"
+    return Plot(caption, as_uri(figure))
+
+
+def _label(text: str) -> str:
+    """Short, and never read as mathematics."""
+    text = printable(text)
+    return (text if len(text) <= 48 else "…" + text[-47:]).replace("$", r"\$")
+
+
+def as_uri(figure: Figure) -> str:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=96)
+    return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()

@@ -1,0 +1,154 @@
+"""A suite's entries as cases that are ready to run: the matrix expanded, the paths absolute, both sides set up."""
+
+import itertools
+import math
+import os
+import re
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from instep.checks.full_options import FullOptions
+from instep.errors import InputError
+from instep.setups import Setup
+from instep.suite.models import MAX_RANKS, CaseEntry, Checks, ExpectedFailure, Reference, Side
+
+MAX_CASES = 1000
+_FILLED_LATER = ("port", "output", "seed")
+_BATCH_OPTION = re.compile(r"batch|(^|[-_.])(bs|bsz|b|gbs|mbs)$|accum", re.IGNORECASE)
+
+Cell = dict[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str  # with its cell of the matrix: "convnet[ranks=2,lr=0.1]"
+    family: str  # as written in the file
+    candidate: Setup
+    reference: Setup | None
+    checks: Checks
+    full: FullOptions
+    allow: tuple[str, ...]
+    secrets: dict[str, str]  # the name of each variable's Secret block
+    expect_failure: ExpectedFailure | None
+
+    @property
+    def sides(self) -> list[Setup]:
+        return [self.candidate, self.reference] if self.reference else [self.candidate]
+
+    @property
+    def ranks(self) -> int:
+        return max(side.ranks for side in self.sides)
+
+
+def expand(entry: CaseEntry, folder: Path, default_ranks: int) -> list[Case]:
+    if (count := math.prod(map(len, entry.matrix.values()))) > MAX_CASES:
+        raise InputError(f"the matrix makes {count:,} cases, and a suite may have {MAX_CASES:,}.")
+    axes = [[_axis_value(entry, key, value) for value in values] for key, values in entry.matrix.items()]
+    cells = (dict(zip(entry.matrix, values, strict=True)) for values in itertools.product(*axes))
+    return [_case(entry, cell, folder, default_ranks) for cell in cells]
+
+
+def _axis_value(entry: CaseEntry, key: str, value: Any) -> tuple[str, ...]:
+    if key == "args":
+        try:
+            words = shlex.split(value) if isinstance(value, str) else value
+        except ValueError as error:
+            raise InputError(f"the matrix's `{value}` can't be split into arguments: {error}.") from None
+        if isinstance(words, list) and all(isinstance(word, str) for word in words):
+            return tuple(words)
+        raise InputError("the matrix's `args` must be a list of argument lists, such as [[--lr, 0.1], [--lr, 0.2]].")
+    if not isinstance(value, str):
+        raise InputError(f"the matrix's `{key}` must be a list of plain values.")
+    if key == "ranks" and not (re.fullmatch(r"\d{1,9}", value) and 1 <= int(value) <= MAX_RANKS):
+        raise InputError(f"the matrix's `ranks` must be whole numbers from 1 to {MAX_RANKS}, not `{value}`.")
+    if key in _FILLED_LATER:
+        raise InputError(f"instep fills in {{{key}}} itself. Give the matrix's `{key}` another name.")
+    if key != "ranks" and not key.startswith("-") and f"{{{key}}}" not in entry.model_dump_json(exclude={"matrix"}):
+        raise InputError(
+            f"nothing uses the matrix's `{key}`. Write `--{key}` to pass it as an option, "
+            f'or put "{{{key}}}" in the arguments.'
+        )
+    return (value,)
+
+
+def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int) -> Case:
+    family = entry.name or (Path(entry.script).stem if entry.script else entry.module or " ".join(entry.command or ()))
+    labels = (" ".join(words) if key == "args" else f"{key.lstrip('-')}={words[0]}" for key, words in cell.items())
+    name = f"{family}[{','.join(labels)}]" if cell else family
+    ranks = int(cell["ranks"][0]) if "ranks" in cell else entry.ranks
+    common = Setup(
+        cwd=folder,
+        ranks=ranks or default_ranks,
+        force_ranks=ranks is not None,
+        timeout=entry.timeout,
+        max_steps=entry.max_steps,
+        trackers=entry.trackers,
+        seed=entry.seeds[0] if entry.seeds else 0,
+    )
+    candidate = _overlay(common, entry, cell, folder)
+    reference = entry.reference and _reference(candidate, entry.reference, cell, folder)
+    checks = entry.checks
+    full = FullOptions(
+        case=name,
+        parity=checks.parity,
+        accuracy=checks.accuracy,
+        speed=checks.speed,
+        history=entry.history,
+        baseline=entry.baseline,
+        seeds=entry.seeds or (),
+        folder=folder,
+    )
+    full.verify(candidate.ranks, reference.ranks if reference else None)
+    if checks.steps and not (reference or entry.baseline):
+        raise InputError("the step check has nothing to compare with. Give the case a reference or a baseline.")
+    return Case(
+        name=name,
+        family=family,
+        candidate=candidate,
+        reference=reference,
+        checks=checks,
+        full=full,
+        allow=entry.allow,
+        secrets=entry.secrets,
+        expect_failure=entry.expect_failure,
+    )
+
+
+def _overlay(setup: Setup, side: Side, cell: Cell, folder: Path) -> Setup:
+    """`setup` with what the side sets for itself."""
+
+    def fill(text: str) -> str:
+        for key, words in cell.items():
+            text = text if key in ("ranks", "args") else text.replace(f"{{{key}}}", words[0])
+        return text
+
+    def locate(path: str) -> Path:
+        # Links are kept: a virtual environment's interpreter is one.
+        return Path(os.path.abspath(folder / os.path.expanduser(fill(path))))
+
+    if side.programs:
+        script = locate(side.script) if side.script else None
+        setup = replace(setup, script=script, module=side.module, command=tuple(map(fill, side.command or ())))
+    if side.args is not None or isinstance(side, CaseEntry):
+        options = [word for key, words in cell.items() if key.startswith("-") for word in (key, *words)]
+        setup = replace(setup, args=(*map(fill, side.args or ()), *cell.get("args", ()), *options))
+    if side.python:
+        python = fill(side.python)
+        setup = replace(setup, python=str(locate(python)) if os.sep in python else python)
+    env = setup.env | {name: fill(value) for name, value in side.env.items()}
+    return replace(setup, env=env, cwd=locate(side.cwd) if side.cwd else setup.cwd)
+
+
+def _reference(candidate: Setup, side: Reference, cell: Cell, folder: Path) -> Setup:
+    setup = _overlay(replace(candidate, ranks=side.ranks or 1, force_ranks=True), side, cell, folder)
+    own_batch = bool(_batch_settings(setup) - _batch_settings(candidate))
+    return replace(setup, match_batch=not own_batch if side.match_batch is None else side.match_batch)
+
+
+def _batch_settings(setup: Setup) -> set[tuple[str, str]]:
+    """The options that, by their names, set the batch, with their values."""
+    words = [part for word in (*setup.command, *setup.args) for part in word.split("=", 1)]
+    pairs = [*itertools.pairwise(words), *setup.env.items()]
+    return {(name, value) for name, value in pairs if _BATCH_OPTION.search(name) and value.isdigit()}

@@ -1,0 +1,76 @@
+"""Finds a suite, reads it, and refuses every mistake that shows before a training starts."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from instep import configs
+from instep.engines.local import default_ranks
+from instep.errors import InputError
+from instep.suite.cases import MAX_CASES, Case, expand
+from instep.suite.complaints import explain, suggestion
+from instep.suite.document import read_document
+from instep.suite.models import SuiteFile
+
+FORMAT = 1
+FILE_NAME = "suite.yaml"
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    path: Path
+    settings: SuiteFile
+    cases: list[Case]
+
+    def only(self, names: Sequence[str]) -> "Suite":
+        """The suite with the named cases alone; all of them where none is named. A matrix answers to its own name."""
+        known = list(dict.fromkeys(name for case in self.cases for name in (case.family, case.name)))
+        for name in names:
+            if name not in known:
+                raise InputError(f"{self.path} has no case `{name}`. {suggestion(name, known)}")
+        return replace(self, cases=[case for case in self.cases if not names or {case.name, case.family} & {*names}])
+
+
+def ready_suites() -> dict[str, Path]:
+    return {path.parent.name: path for path in sorted(Path(configs.__file__).resolve().parent.glob(f"*/{FILE_NAME}"))}
+
+
+def find_suite(suite: str | Path) -> Path:
+    """The file for a path, for a folder that holds a suite.yaml, or for the name of a ready suite."""
+    path, ready = Path(os.path.abspath(os.path.expanduser(suite))), ready_suites()
+    for place in (path / FILE_NAME, path, ready.get(str(suite))):
+        if place and os.path.isfile(place):
+            return place
+    problem = f"is a folder with no {FILE_NAME}" if os.path.isdir(path) else "does not exist"
+    raise InputError(f"The suite {path} {problem}. Give a suite file, or a ready suite: {', '.join(ready)}.")
+
+
+def load_suite(suite: str | Path) -> Suite:
+    path = find_suite(suite)
+    document = read_document(path)
+    if str(version := document.data.get("format", "")).isdecimal() and int(version[:9]) > FORMAT:
+        raise InputError(f"{path} is a suite of format {version}. Upgrade instep to read it.")
+    try:
+        # As in Docker Compose, keys that start with x- hold what the cases share through YAML's anchors.
+        settings = SuiteFile.model_validate({key: item for key, item in document.data.items() if key[:2] != "x-"})
+    except ValidationError as error:
+        raise InputError(explain(error, SuiteFile, document)) from None
+    if settings.require_gpus and getattr(settings.engine, "cpu", False):
+        raise InputError(document.complain(("require_gpus",), "`require_gpus` contradicts the engine's `cpu`."))
+    ranks = default_ranks()
+    cases: dict[str, Case] = {}
+    for index, entry in enumerate(settings.cases):
+        try:
+            for case in expand(entry, path.parent, ranks):
+                if cases.setdefault(case.name, case) is not case:
+                    raise InputError(f"there is already a case `{case.name}`. Give each case a `name` of its own.")
+            if len(cases) > MAX_CASES:
+                raise InputError(f"a suite may have {MAX_CASES:,} cases. Split it.")
+        except InputError as error:
+            raise InputError(document.complain(("cases", index), str(error))) from None
+    name = settings.name or (path.parent.name if path.name == FILE_NAME else path.stem)
+    return Suite(name, path, settings, list(cases.values()))
