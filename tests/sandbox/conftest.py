@@ -8,8 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from instep.engines.local import LocalEngine
 from instep.probe import boot
 from instep.probe.plan import Plan
+from instep.procedures.training import Bench
+from instep.setups import Setup
+from instep.store import CaseFolder
 from instep.trace import read_rank
 
 # The recorder writes nothing until a process declares itself a rank.
@@ -73,6 +77,20 @@ class Project:
     @property
     def trace(self):
         return read_rank(self.plan.files.trace(0))
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Runs a script's text on CPU ranks, as a full run does."""
+
+    def run(code, ranks=2, **options):
+        script = tmp_path / "train.py"
+        script.write_text(textwrap.dedent(code))
+        with LocalEngine().provision(ranks, cpu=True) as allocation:
+            setup = Setup(script=script, cwd=tmp_path, ranks=ranks, timeout=900, **options)
+            return Bench(allocation, CaseFolder(tmp_path / "case")).train("candidate", setup)
+
+    return run
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from instep.engines.base import Allocation, Process
 from instep.errors import InputError
 from instep.probe import boot
 from instep.probe.plan import PLAN_VARIABLE, Plan
+from instep.probe.sandbox.commands import guards
 from instep.setups import Setup
 
 
@@ -44,7 +45,7 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
     probe = {
         PLAN_VARIABLE: str(plan.files.plan),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(boot.__file__).parent), inherited_path])),
-        "PATH": _search_path(setup),
+        "PATH": os.pathsep.join([guards(plan)] * bool(setup.command) + [_search_path(setup)]),
     }
     common = {
         "PYTHONUNBUFFERED": "1",

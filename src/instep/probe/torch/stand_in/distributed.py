@@ -1,0 +1,107 @@
+"""Process groups, DDP, device meshes and SyncBatchNorm on gloo."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from instep.probe.hooks import wrap
+from instep.probe.sandbox import redirect
+from instep.probe.torch.patches import patch
+from instep.probe.torch.stand_in.cuda import answer
+from instep.probe.torch.stand_in.devices import note, on_cpu
+
+_all_reduce = getattr(dist, "all_reduce", None)  # as it is before the probe counts the script's collectives
+
+
+def _on_gloo(original: Any, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    if "nccl" in str(given.get("backend")).lower():
+        note("gloo stands in for NCCL")
+        given.pop("pg_options", None)
+        given["backend"] = "gloo"
+    elif not given.get("backend") and not dist.is_initialized():
+        given["backend"] = "gloo"  # a CUDA build would choose NCCL
+    given.pop("device_id", None)
+    return original(**given)
+
+
+def _barrier(original: Any, group: Any = None, async_op: bool = False, device_ids: Any = None, **kwargs: Any) -> Any:
+    return original(group, async_op, **kwargs)
+
+
+def _ddp(
+    original: Any, wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, *a: Any, **k: Any
+) -> None:
+    if device_ids:
+        note()
+    original(wrapper, module, None, None, *a, **k)
+
+
+class _SumOverRanks(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, own: Any, group: Any) -> Any:
+        context.group = group
+        total = own.clone(memory_format=torch.contiguous_format)
+        assert _all_reduce
+        _all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        return _SumOverRanks.apply(gradient, context.group), None
+
+
+@torch._disable_dynamo  # type: ignore[untyped-decorator]
+def _synchronised(layer: Any, input: Any) -> Any:
+    layer._check_input_dim(input)
+    note("SyncBatchNorm on gloo")
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    axes, per_channel = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
+    own_count = x.new_full((1,), x.numel() // x.shape[1])
+    totals = _SumOverRanks.apply(torch.cat([x.sum(axes), own_count]), layer.process_group)
+    count = totals[-1].detach()
+    mean = totals[:-1] / count
+    centred = x - mean.view(per_channel)  # a second pass, as a sum of squares would lose digits
+    variance = _SumOverRanks.apply(centred.square().sum(axes), layer.process_group) / count
+    if layer.track_running_stats:
+        with torch.no_grad():
+            layer.num_batches_tracked += 1
+            weight = 1 / layer.num_batches_tracked.item() if layer.momentum is None else layer.momentum
+            layer.running_mean.lerp_(mean.to(layer.running_mean), weight)
+            layer.running_var.lerp_((variance * count / (count - 1)).to(layer.running_var), weight)
+    y = centred * (variance + layer.eps).rsqrt().view(per_channel)
+    y = y if layer.weight is None else y * layer.weight.view(per_channel)
+    y = y if layer.bias is None else y + layer.bias.view(per_channel)
+    return y.to(input.dtype)
+
+
+def _sync_batch_norm(original: Any) -> Any:
+    def forward(layer: Any, input: Any) -> Any:
+        if not (layer.training and dist.is_initialized()):
+            return original(layer, input)
+        if dist.get_world_size(layer.process_group) == 1:  # torch refuses a CPU tensor before it looks at that
+            return nn.modules.batchnorm._BatchNorm.forward(layer, input)
+        return _synchronised(layer, input)
+
+    return forward
+
+
+def install() -> None:
+    for owner in (dist, dist.distributed_c10d):
+        for name in ("init_process_group", "new_group"):
+            wrap(owner, name, _on_gloo)
+    wrap(dist, "barrier", _barrier)
+    answer(dist, "is_nccl_available", lambda: True)
+    wrap(nn.parallel.DistributedDataParallel, "__init__", _ddp)
+    nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None  # all it does is refuse
+    patch(nn.SyncBatchNorm, "forward", _sync_batch_norm)
+    for target, position, name in (
+        ("torch.distributed.device_mesh:DeviceMesh.__init__", 1, "device_type"),
+        ("torch.distributed.fsdp:FullyShardedDataParallel.__init__", 10, "device_id"),
+    ):
+        redirect.patch(target, redirect.replacing(position, name, lambda device, *_: on_cpu(device)))
