@@ -12,6 +12,15 @@ __version__ = "0.1.0"
 
 _HOMES: dict[str, str] = {
     "InputError": "instep.errors",
+    "read_history": "instep.histories.read",
+    "Evaluator": "instep.library.evaluator",
+    "Reporter": "instep.library.reporter",
+    "get_current_reporter": "instep.library.reporter",
+    "report": "instep.library.reporter",
+    "report_scope": "instep.library.reporter",
+    "assert_histories_close": "instep.testing.histories",
+    "assert_in_step": "instep.testing.steps",
+    "assert_on_all_ranks": "instep.testing.collective",
 }
 __all__ = sorted(_HOMES)
 

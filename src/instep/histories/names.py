@@ -1,6 +1,8 @@
 """What a metric's name says about it."""
 
+import math
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 _LOWER = {"loss", "losses", "error", "err", "mse", "mae", "rmse", "mape", "msle", "nll", "perplexity", "ppl", "wer"}
@@ -12,6 +14,7 @@ _RATES = {"ips", "fps", "sps", "tps", "wps", "qps"}
 _MACHINE = {"time", "times", "timestamp", "runtime", "seconds", "secs", "sec", "ms", "duration", "elapsed", "took"}
 _MACHINE |= {"latency", "eta", "throughput", "speed", "memory", "mem", "mfu", "tflops", "flos", "flops", "bytes"}
 _MACHINE |= {"walltime", "timing", "timer", "gpu", "cpu", "vram", "utilization", "system", "perf"}
+_COUNTERS = {"epoch", "step", "global_step", "train/epoch", "train/global_step", "trainer/global_step", "hp_metric"}
 _EVALUATION = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 
 
@@ -44,3 +47,21 @@ def measures_machine(metric: str) -> bool:
 
 def is_evaluation(metric: str) -> bool:
     return bool(_words(metric) & _EVALUATION)
+
+
+def is_setting(metric: str) -> bool:
+    """Learning rates and counters, which are neither good nor bad, and which scale with the ranks on purpose."""
+    words = _words(metric)
+    return bool(words & {"lr", "lrate", "seen"} or {"learning", "rate"} <= words or metric in _COUNTERS)
+
+
+def contradiction(metric: str, values: Iterable[float]) -> str:
+    """How a curve belies a name that says "higher is better", as MLPerf's eval_accuracy does when it holds a loss."""
+    finite = [value for value in values if math.isfinite(value)]
+    if better_way(metric) != "higher" or measures_machine(metric) or not finite:
+        return ""
+    if finite[-1] < finite[0] - 0.1 * abs(finite[0]):
+        return f"it falls from {finite[0]:.3g} to {finite[-1]:.3g}, as a loss would"
+    if min(finite) < 0 and _words(metric) & {"acc", "accuracy"}:
+        return f"it is as low as {min(finite):.3g}, which no accuracy is"
+    return ""

@@ -1,0 +1,1 @@
+"""Accepted runs, and the runs before them."""

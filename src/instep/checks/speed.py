@@ -1,0 +1,203 @@
+"""Is the candidate as fast as its floors, its reference and its baseline allow, and as small?"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from instep.checks.curves import suggest_accepting
+from instep.checks.limits import SpeedLimits
+from instep.checks.sheet import Sheet, counted, percent
+from instep.checks.timing import CONFIDENCE, MIN_TIMED_STEPS, Interval, Timing, plain_step_seconds, step_seconds
+from instep.histories.frame import Floats
+from instep.results import CheckResult
+
+NOISY = "noisy"
+MIN_INFERENCE_SECONDS = 0.2  # shorter evaluations time the clock, and are judged only where asked
+ALWAYS_SLOW = 10  # this many repeats in a row beyond the limit, hiccups included, are no accident
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accepted:
+    """A baseline's figures for this hardware, rank count and batch size, or why it has none."""
+
+    throughput: float | None = None
+    inference: float | None = None
+    memory: float | None = None
+    absent: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def check_speed(
+    limits: SpeedLimits, ours: Sequence[Timing], theirs: Sequence[Timing] = (), accepted: Accepted | None = None
+) -> CheckResult:
+    """`ours[i]` and `theirs[i]` ran one right after the other."""
+    sheet = Sheet("speed")
+    theirs = theirs if limits.needs_reference else ()
+    if (fewest := min(len(timing.seconds) for timing in (*ours, *theirs))) < MIN_TIMED_STEPS:
+        message = f"Only {counted(fewest, 'step')} could be timed after the warm-up."
+        hint = "Train for more steps, or lower warmup. A step is a call of an optimizer."
+        sheet.undecided("timed steps", str(fewest), f"at least {MIN_TIMED_STEPS}", "too-short", message, hint=hint)
+        return sheet.result()
+    if theirs:
+        _against_reference(sheet, limits, ours, theirs)
+    if limits.min_throughput is not None and _counts_samples(sheet, ours):
+        _gate(sheet, "throughput", _rate, limits.min_throughput, *_throughputs(ours), floor=True)
+    if limits.min_inference_throughput is not None and (rates := _inference(sheet, ours)) is not None:
+        _gate(sheet, "inference throughput", _rate, limits.min_inference_throughput, rates, floor=True)
+    if limits.max_memory is not None:
+        _gate_memory(sheet, "peak memory", ours, limits.max_memory)
+    if accepted:
+        _against_baseline(sheet, limits, ours, accepted)
+    sheet.details.append(_method(ours, theirs))
+    return sheet.result()
+
+
+def is_unclear(result: CheckResult) -> bool:
+    """Whether more repeats could change the verdict."""
+    causes = {finding.cause for finding in result.findings}
+    return NOISY in causes and all(finding.severity != "fault" for finding in result.findings)
+
+
+def throughput(repeats: Sequence[Timing]) -> float:
+    return Interval.of(_throughputs(repeats)[0]).middle
+
+
+def _throughputs(repeats: Sequence[Timing]) -> tuple[Floats, Floats]:
+    """Without the machine's hiccups, and with them. Steps stand in for samples that the probe couldn't count."""
+    samples = np.array([repeat.samples or 1.0 for repeat in repeats])
+    return samples / step_seconds(repeats), samples / plain_step_seconds(repeats)
+
+
+def _against_reference(sheet: Sheet, limits: SpeedLimits, ours: Sequence[Timing], theirs: Sequence[Timing]) -> None:
+    ratio, plain = (their / our for our, their in zip(_throughputs(ours), _throughputs(theirs), strict=True))
+    if not (ours[0].samples and theirs[0].samples):
+        ratio, plain = (measure(ours) / measure(theirs) for measure in (step_seconds, plain_step_seconds))
+    if limits.max_slowdown is not None:
+        _gate(sheet, "slowdown", lambda times: percent(times - 1, "+"), 1 + limits.max_slowdown, ratio, plain, less=1)
+    if limits.min_efficiency is not None:
+        share = theirs[0].ranks / ours[0].ranks
+        _gate(sheet, "scaling efficiency", percent, limits.min_efficiency, share / ratio, share / plain, floor=True)
+    if (extra := limits.max_extra_seconds_per_epoch) is not None:
+        our_epochs, their_epochs = (
+            step_seconds(side) * side[0].steps_per_epoch + [repeat.pause for repeat in side] for side in (ours, theirs)
+        )
+        usual = float(np.median(their_epochs))
+        epochs = our_epochs / their_epochs * usual
+        _gate(sheet, "extra time per epoch", lambda time: f"{time - usual:+.3g} s", usual + extra, epochs, less=usual)
+
+
+def _against_baseline(sheet: Sheet, limits: SpeedLimits, ours: Sequence[Timing], accepted: Accepted) -> None:
+    cell = f"{counted(ours[0].ranks, 'rank')}, batch {ours[0].batch_size}"
+    sheet.details += accepted.notes
+    if accepted.absent or not accepted.throughput:
+        sheet.undecided(f"throughput, {cell}", _rate(throughput(ours)), "no baseline", "no-baseline", accepted.absent)
+        return
+    _gate_rate(sheet, f"throughput, {cell}", accepted.throughput, limits.margin, *_throughputs(ours))
+    asked = limits.inference_margin is not None
+    if asked and not accepted.inference:
+        _not_accepted(sheet, "inference throughput")
+    elif accepted.inference and (asked or not 0 < ours[0].inference_seconds < MIN_INFERENCE_SECONDS):
+        if (rates := _inference(sheet, ours)) is not None:
+            margin = limits.margin if limits.inference_margin is None else limits.inference_margin
+            _gate_rate(sheet, "inference throughput", accepted.inference, margin, rates)
+    elif accepted.inference:
+        sheet.details.append("Evaluation is too brief to time well. Set inference_margin to judge it all the same.")
+    if accepted.memory:
+        margin = limits.margin if limits.memory_margin is None else limits.memory_margin
+        _gate_memory(sheet, "peak memory against the baseline", ours, accepted.memory * (1 + margin))
+    elif limits.memory_margin is not None:
+        _not_accepted(sheet, "peak memory")
+
+
+def _not_accepted(sheet: Sheet, name: str) -> None:
+    message, hint = f"The baseline lacks {name}.", "Accept a run that measured it."
+    sheet.undecided(name, "not in the baseline", "", "no-baseline", message, metric=name, hint=hint)
+
+
+def _gate_rate(sheet: Sheet, name: str, base: float, margin: float, rates: Floats, plain: Floats | None = None) -> None:
+    why = f" ({percent(margin)} below the baseline's {_rate(base)})"
+    _gate(sheet, name, _rate, base * (1 - margin), rates, plain, floor=True, why=why)
+    suggest_accepting(sheet, name, "baseline", 1 - Interval.of(rates).low / base, margin)
+
+
+def _gate(
+    sheet: Sheet,
+    name: str,
+    show: Callable[[float], str],
+    limit: float,
+    values: Floats,
+    plain: Floats | None = None,
+    *,
+    floor: bool = False,
+    less: float = 0.0,
+    why: str = "",
+) -> None:
+    """Judges a positive figure by its interval over the repeats. Users know it as that figure minus `less`.
+
+    `plain` is the figure with the hiccups left in. If that is beyond the limit every time, they are the script's.
+    """
+    way = -1 if floor else 1
+    interval = Interval.of(values)
+    best, worst = (interval.high, interval.low) if floor else (interval.low, interval.high)
+    stalls = plain is not None and bool((way * (plain - limit) > 0).all())
+    fails = way * (best - limit) > 0
+    if plain is not None and stalls and not fails and len(plain) >= ALWAYS_SLOW:
+        interval, fails = Interval.of(plain), True
+    bound = f"{'at least' if floor else 'at most'} {show(limit)}{why}"
+    row = name, f"{show(interval.middle)} ({show(interval.low)} to {show(interval.high)})", bound
+    about = {"metric": name, "observed": interval.middle - less, "limit": limit - less}
+    if fails:
+        sheet.failed(*row, "speed", f"The {name} is {show(interval.middle)}, and should be {bound}.", **about)
+    elif way * (worst - limit) <= 0 and not stalls:
+        sheet.passed(*row)
+    else:
+        message = f"The {name} can't be told from its limit after {counted(len(values), 'repeat')}."
+        hint = "Raise max_repeats and budget, time more steps, use a quieter machine, or widen the limit."
+        sheet.undecided(*row, NOISY, message, hint=hint, **about)
+
+
+def _gate_memory(sheet: Sheet, name: str, ours: Sequence[Timing], limit: float) -> None:
+    if not (peaks := [timing.memory for timing in ours if timing.memory]):
+        sheet.undecided(name, "not measured", _size(limit), "missing-metric", "No rank recorded its peak memory.")
+        return
+    peak = float(np.median(peaks))
+    row = name, _size(peak), f"at most {_size(limit)}"
+    if peak <= limit:
+        sheet.passed(*row)
+    else:
+        message = f"The peak memory is {_size(peak)}, and should be at most {_size(limit)}."
+        sheet.failed(*row, "memory", message, metric="peak memory", observed=peak, limit=float(limit))
+
+
+def _inference(sheet: Sheet, ours: Sequence[Timing]) -> Floats | None:
+    if all(timing.inference for timing in ours):
+        return np.array([timing.inference for timing in ours])
+    message = "The script ran no evaluation that instep could time."
+    sheet.undecided("inference throughput", "not measured", "", "missing-metric", message)
+    return None
+
+
+def _counts_samples(sheet: Sheet, ours: Sequence[Timing]) -> bool:
+    if not ours[0].samples:
+        message = "The probe could not count this script's samples, so it has no throughput."
+        sheet.undecided("throughput", "not measured", "", "missing-metric", message)
+    return bool(ours[0].samples)
+
+
+def _method(ours: Sequence[Timing], theirs: Sequence[Timing]) -> str:
+    times = [f"{Interval.of(step_seconds(side)).middle * 1000:.3g} ms" for side in (ours, theirs) if side]
+    runs = f"{counted(len(ours), 'run')}{' of each side, interleaved' if theirs else ''}"
+    interval = f"{CONFIDENCE:.0%} intervals" if len(ours) > 1 else "a factor of two either way, as it is one run"
+    return (
+        f"A step takes {' and in the reference '.join(times)}: {counted(len(ours[0].seconds), 'step')} timed after "
+        f"{ours[0].warmup} of warm-up, in {runs}. In brackets: {interval}."
+    )
+
+
+def _rate(samples_per_second: float) -> str:
+    return f"{samples_per_second:,.0f}/s" if samples_per_second >= 100 else f"{samples_per_second:.3g}/s"
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**20:,.1f} MiB"
