@@ -107,7 +107,7 @@ class Interval:
 
     @classmethod
     def of(cls, values: Sequence[float] | Floats) -> "Interval":
-        """Yuen's interval for the trimmed mean of the logarithms: one wild repeat in five neither moves nor widens it."""
+        """Yuen's interval for the logarithms' trimmed mean: one wild repeat in five neither moves nor widens it."""
         logs = np.sort(np.log(values))
         trim = len(logs) // 5
         kept = logs[trim : len(logs) - trim]

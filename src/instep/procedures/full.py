@@ -14,6 +14,7 @@ from instep.baselines.gates import Gate
 from instep.baselines.measured import Measured, hardware_of
 from instep.checks.accuracy import check_accuracy
 from instep.checks.full_options import FullOptions
+from instep.checks.limits import SpeedLimits
 from instep.checks.parity import check_parity
 from instep.checks.sheet import Sheet
 from instep.checks.speed import check_speed, is_unclear, throughput
@@ -94,14 +95,13 @@ def train_full(
         if ours.ok and reference and _uses_reference(options, "accuracy" if place else None):
             work = partial(train_reference, bench, replace(reference, seed=seed), ours, name := f"reference{suffix}")
             runs.reference.seeds.append(train(name, work))
-        if not all(training.ok for training in runs.trainings):
+        # Only accuracy looks at further seeds.
+        if options.accuracy is None or not all(training.ok for training in runs.trainings):
             break
-        if not place:
-            for side in runs.sides:
-                side.timings += [timing_of(one, options.speed and options.speed.warmup) for one in side.seeds]
-        if options.accuracy is None:
-            break  # no other check looks at further seeds
-    _repeat_for_speed(bench, runs, reference, train)
+    if options.speed:
+        for side in runs.sides:
+            side.timings += [timing_of(first, options.speed.warmup) for first in side.seeds[:1]]
+        _repeat_for_speed(bench, runs, options.speed, train)
     return runs
 
 
@@ -115,12 +115,12 @@ def _uses_reference(options: FullOptions, check: str | None) -> bool:
     return uses[check] if check else any(uses.values())
 
 
-def _repeat_for_speed(bench: Bench, runs: FullRuns, reference: Setup | None, train: Train) -> None:
-    limits, first = runs.options.speed, runs.candidate.seeds[0]
-    if limits is None or not all(training.ok for training in runs.trainings) or _not_finite(history_of(first)):
+def _repeat_for_speed(bench: Bench, runs: FullRuns, limits: SpeedLimits, train: Train) -> None:
+    first = runs.candidate.seeds[0]
+    if not all(training.ok for training in runs.trainings) or _not_finite(history_of(first)):
         return
     work: list[tuple[Side, Callable[[str], Training]]] = [(runs.candidate, partial(bench.train, setup=first.setup))]
-    if reference and limits.needs_reference:
+    if limits.needs_reference:
         work.append((runs.reference, partial(train_reference, bench, runs.reference.seeds[0].setup, first)))
     end = time.monotonic() + limits.budget
     cost = sum(side.seeds[0].seconds for side, _ in work)
@@ -242,6 +242,4 @@ def _counterparts(collected: Collected, seeds: int | None) -> dict[str, Counterp
 def _judge_speed(runs: FullRuns) -> CheckResult:
     limits, ours, theirs = runs.options.speed, runs.candidate.timings, runs.reference.timings
     assert limits is not None
-    if not ours or (not all(training.ok for training in runs.reference.seeds) and limits.needs_reference):
-        return broken("speed", "reference", runs.reference.seeds[-1])
     return check_speed(limits, ours, theirs, runs.gate and runs.gate.speed(runs.hardware, ours[0]))
