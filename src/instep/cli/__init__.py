@@ -10,6 +10,9 @@ from instep.errors import InputError, MachineError
 # Each names a module of this package that has `configure(parser)` and `run(options) -> exit code`.
 COMMANDS = {
     "check": "Compare a script on several ranks with itself on one, step by step.",
+    "run": "Run a suite of cases as the Prefect flow `validate`.",
+    "init": "Write a suite for a script.",
+    "up": "Start a Prefect server and worker that run a suite every night.",
 }
 
 

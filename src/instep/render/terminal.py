@@ -29,7 +29,9 @@ def _about(result: Result) -> list[str]:
     if "suite" not in about:
         return []
     cases = about.get("cases", [])
-    lines = [f"{case['name']}: {remark}" for case in cases for remark in case["remarks"]] + about.get("remarks", [])
+    lines: list[str] = [f"{case['name']}: {remark}" for case in cases for remark in case["remarks"]] + about.get(
+        "remarks", []
+    )
     lines += news(result) if any(case["last_run"] for case in cases) else []
     places = (("Ran on", "devices"), ("Logs and histories:", "folder"), ("Report:", "report"))
     return lines + [f"{words} {about[key]}" for words, key in places if about.get(key)]

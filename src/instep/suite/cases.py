@@ -88,7 +88,7 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int) -> Cas
         seed=entry.seeds[0] if entry.seeds else 0,
     )
     candidate = _overlay(common, entry, cell, folder)
-    reference = entry.reference and _reference(candidate, entry.reference, cell, folder)
+    reference = _reference(candidate, entry.reference, cell, folder) if entry.reference else None
     checks = entry.checks
     full = FullOptions(
         case=name,

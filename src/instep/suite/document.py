@@ -53,6 +53,7 @@ class Document:
             return None if is_null and (not verbatim or place[-1] in _VERBATIM) else str(node.value)
         if isinstance(node, SequenceNode):
             return [self._plain(item, (*place, index)) for index, item in enumerate(node.value)]
+        assert isinstance(node, MappingNode)
         if verbatim and node.flow_style and len(node.value) == 1 and node.value[0][1].value == "":
             return f"{{{node.value[0][0].value}}}"
         entries = self._entries(node, depth=0)

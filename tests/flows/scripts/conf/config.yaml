@@ -1,0 +1,3 @@
+epochs: 1
+optimizer:
+  lr: 0.0

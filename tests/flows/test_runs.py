@@ -1,0 +1,123 @@
+"""What a run remembers: its attempts, the runs before it, and what pruning keeps."""
+
+import errno
+import json
+from pathlib import Path
+
+import pytest
+from suite_kit import quick, write_suite
+
+from instep.engines import hardware
+from instep.procedures import past, runs
+from instep.procedures.outcomes import Outcome
+from instep.procedures.runs import Run
+from instep.render.notice import notice_of
+from instep.render.words import news
+from instep.results import CheckResult, Curve, Verdict
+from instep.suite.load import load_suite
+
+OTHER = "name: b, script: train.py, ranks: 2, checks: [steps]"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_suite(tmp_path, quick("a", 1), OTHER, top="name: nightly")
+
+
+def play(path, mark, *verdicts, attempt=1):
+    """A run in which each case that can't be reused ends with the verdict given for it."""
+    run = Run(load_suite(path), mark, attempt)
+    for case, verdict in zip(run.suite.cases, verdicts, strict=False):
+        curves = [Curve("loss", "candidate", [0, 1], [1.0, float("nan")])]
+        check = CheckResult(case=case.name, check="steps", verdict=Verdict(verdict), summary="So.", curves=curves)
+        reused = run.reusable(case)
+        run.record(reused or Outcome(case=case.name, checks=[check]), reused=bool(reused))
+    return run
+
+
+def test_a_retry_reuses_what_passed_and_shows_the_earlier_attempt(path):
+    play(path, "m", "pass", "fail")
+    result = play(path, "m", "error", "pass", attempt=2).result()
+    assert result.verdict == "pass"
+    assert [case["remarks"] for case in result.about["cases"]] == [
+        ["Passed in attempt 1, and was not trained again."],
+        ["Attempt 1 ended as fail. steps: So."],
+    ]
+    assert news(result) == ["b: passed only in attempt 2, so it may be flaky."]
+    assert play(path, "next", "error", "error").result().verdict == "error"
+
+
+@pytest.mark.parametrize(
+    ("changed", "reused"),
+    [("quick.py", False), ("suite.yaml", False), ("conf/config.yaml", False), ("model.py", False), ("notes.md", True)],
+)
+def test_a_case_is_not_reused_once_its_code_or_settings_changed(path, changed, reused):
+    play(path, "m", "pass", "pass")
+    with (path.parent / changed).open("a") as file:
+        file.write("# changed\n")
+    assert (play(path, "m", "fail", attempt=2).outcomes["a"].verdict == "pass") == reused
+
+
+@pytest.mark.parametrize(("source", "reused"), [("pass", True), ("from second import model", False)])
+def test_another_cases_script_counts_only_if_it_may_be_imported(tmp_path, source, reused):
+    path = write_suite(tmp_path, "script: first.py, checks: steps", "script: second.py, checks: steps")
+    (tmp_path / "first.py").write_text(source)
+    (tmp_path / "second.py").touch()
+    play(path, "m", "pass", "fail")
+    (tmp_path / "second.py").write_text("model = 1")
+    assert (play(path, "m", "fail", attempt=2).outcomes["first"].verdict == "pass") == reused
+
+
+def test_a_run_that_ends_early_keeps_its_finished_cases_and_is_no_pass(path):
+    stored = json.loads(play(path, "m", "pass").folder.result.read_text())
+    assert [check["verdict"] for check in stored["checks"]] == ["pass", "error"]
+    assert (stored["verdict"], stored["ended"]) == ("error", None)
+
+
+def test_a_full_disk_leaves_the_last_whole_files_and_loses_no_verdict(path, monkeypatch):
+    folder = play(path, "m", "pass", "fail").folder
+    before = {file: file.read_bytes() for file in folder.root.rglob("*") if file.is_file()}
+
+    def write_half(file, content):
+        with file.open("wb") as opened:
+            opened.write(content[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    result = play(path, "m", "pass", "pass", attempt=2).result()
+    assert result.verdict == "pass" and "No space left" in result.about["remarks"][0]
+    assert {file: file.read_bytes() for file in folder.root.rglob("*") if file.is_file()} == before
+
+
+def test_a_failure_and_a_recovery_send_a_notice_and_a_quiet_night_none(path):
+    nights = [("pass", "pass"), ("pass", "fail"), ("pass",), ("pass", "pass"), ("pass", "pass")]
+    results = [play(path, f"m{number}", *verdicts).result() for number, verdicts in enumerate(nights)]
+    del results[2]  # cancelled
+    assert [(notice := notice_of(result)) and notice.subject for result in results] == [
+        None,
+        "instep nightly: FAIL (2 checks: 1 failed, 1 passed)",
+        "instep nightly: RECOVERED (2 checks: 2 passed)",
+        None,
+    ]
+    assert news(results[1]) == [f"b: fail now, pass in run {results[0].about['run']}."]
+
+
+def test_pruning_keeps_results_and_figures_and_spares_what_is_new_in_use_or_a_baseline(path):
+    old, busy, baseline, new = made = [play(path, f"m{number}", "pass", "pass") for number in range(4)]
+    for run in made:
+        run.folder.case("a").measured.write_text("{}")
+        run.folder.case("a").training("candidate").log(0).touch()
+    (old.folder.case("a").root / "link").symlink_to(path.parent)
+    with busy.under_way():
+        assert past.prune("nightly", 1, [baseline.folder.case("a").history]) == [old.folder.id]
+    assert {file.name for file in old.folder.root.rglob("*") if not file.is_dir()} == {"result.json", "measured.json"}
+    assert all(run.folder.case("a").outcome.exists() for run in (busy, baseline, new)) and path.exists()
+
+
+@pytest.mark.parametrize(("gpus", "cores", "width"), [(0, 2, 1), (0, 8, 4), (4, 2, 4), (1, 4, 2)])
+def test_cases_run_side_by_side_as_devices_allow_and_timed_ones_alone(tmp_path, monkeypatch, gpus, cores, width):
+    monkeypatch.setattr(runs, "count_gpus", lambda: gpus)
+    monkeypatch.setattr(hardware, "cores", lambda: cores)
+    timed = "name: t, script: train.py, checks: {speed: {min_throughput: 1}}"
+    batches = Run(load_suite(write_suite(tmp_path, timed, quick("a", 1), OTHER)), "m").batches()
+    assert [([case.name for case in cases], at_once) for cases, at_once in batches] == [(["a", "b"], width), (["t"], 1)]

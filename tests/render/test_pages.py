@@ -1,0 +1,88 @@
+import math
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from instep.render.html import as_html
+from instep.render.junit import as_junit
+from instep.render.markdown import case_page
+from instep.render.notice import notice_of
+from instep.render.plots import MAX_POINTS, _thinned
+from instep.results import CheckResult, Curve, Figure, Finding, GapMap, Result, Verdict
+
+ODD = r"a|b <b>x</b> *y* [z](u) `c` $\oops{$ &amp; <!channel>"
+
+
+@pytest.fixture
+def result():
+    failed = CheckResult(
+        case=ODD,
+        check="parity",
+        verdict=Verdict.FAIL,
+        summary=ODD,
+        findings=[Finding(cause="parity", stage="metric", message=f"{ODD}\n{ODD}", hint=ODD)],
+        figures=[Figure(ODD, "nan", "<= 1", Verdict.FAIL)],
+        details=[ODD],
+        log=f"in <module>\n```\n\x00{ODD}",
+        curves=[Curve(ODD, side, [0, 1, 2], [1.0, math.inf, math.nan]) for side in ("candidate", ODD)],
+        gaps=GapMap([ODD, "head.bias"], [[0.0, math.nan], [math.inf]]),
+    )
+    others = [
+        CheckResult(case="b", check=each, verdict=each, summary="So.")
+        for each in map(Verdict, ["pass", "inconclusive"])
+    ]
+    side = {"program": [ODD], "args": [], "ranks": 2}
+    common = {"candidate": side, "reference": None, "remarks": [], "earlier_attempts": [], "last_run": None}
+    cases = [
+        common | {"name": ODD, "verdict": "fail", "reproduce": "instep run suite.yaml --case=a"},
+        common | {"name": "b", "verdict": "inconclusive", "reproduce": ""},
+    ]
+    about = dict.fromkeys(["suite", "started", "devices", "run", "host", "suite_file", "commit", "folder"], ODD)
+    about |= {"attempt": 1, "remarks": [], "uncommitted_changes": False, "versions": {}, "cases": cases}
+    return Result(checks=[failed, *others], about=about)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts, self.addresses = [], [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.addresses += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_markdown_shows_users_text_as_text_with_its_table_and_plots(result):
+    page = Page(MarkdownIt("commonmark").enable("table").render(case_page(ODD, result.checks[:1])))
+    assert not {"b", "a"} & set(page.tags)
+    assert (page.tags.count("td"), page.tags.count("img"), page.tags.count("pre")) == (4, 2, 1)
+    assert page.texts.count(ODD) == 5
+
+
+def test_the_report_starts_with_the_verdict_and_needs_nothing_else(result):
+    page = Page(as_html(result))
+    assert "b" not in page.tags and page.tags.count("img") == 2
+    assert all(address.startswith(("data:image/png", "#")) for address in page.addresses)
+    order = ["FAIL", "New since the last run", "instep run suite.yaml --case=a", "Trends"]
+    assert sorted(order, key=page.texts.index) == order
+
+
+def test_junit_counts_an_undecided_check_as_an_error(result):
+    root = ElementTree.fromstring(as_junit(result))
+    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["3", "1", "1", "0"]
+    assert root.find("testsuite/testcase/failure").get("message") == ODD
+
+
+def test_a_notice_can_call_nobody(result):
+    assert "<!channel>" not in notice_of(result).body
+
+
+def test_a_long_curve_is_thinned_without_losing_its_spike():
+    steps, values = _thinned(list(range(100_000)), [9.0 if step == 54_321 else 1.0 for step in range(100_000)])
+    assert len(steps) <= MAX_POINTS and steps[values.index(9.0)] == 54_321
