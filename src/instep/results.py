@@ -64,6 +64,8 @@ class Curve:
     label: str
     steps: list[float]
     values: list[float]
+    axis: str = "step"  # what `steps` counts
+    marks: dict[int, str] = field(default_factory=dict)  # steps to point out, with a label each
 
 
 @dataclass

@@ -19,6 +19,11 @@ def home() -> Path:
     return (Path(chosen).expanduser() if chosen else Path.home() / ".instep").resolve()
 
 
+def slurm_folder(job: str) -> Path:
+    """Where instep and the nodes of a Slurm job exchange messages while it runs."""
+    return home() / "slurm" / job
+
+
 def folder_name(name: str) -> str:
     """A safe file name that no other name shares."""
     safe = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:60]
@@ -27,6 +32,16 @@ def folder_name(name: str) -> str:
 
 def suite_folder(suite: str) -> Path:
     return home() / "runs" / folder_name(suite)
+
+
+def suite_runs() -> list["RunFolder"]:
+    """The runs of every suite, the newest first."""
+    paths = (home() / "runs").glob("*/[0-9]*-*-*/")
+    return [RunFolder(path) for path in sorted(paths, key=lambda path: path.name, reverse=True)]
+
+
+def trend_page(suite: str) -> Path:
+    return suite_folder(suite) / "trends.html"
 
 
 def service_log(name: str) -> Path:
@@ -99,6 +114,11 @@ class RunFolder:
 
     def cases(self) -> list[CaseFolder]:
         return [CaseFolder(path) for path in sorted(self.root.glob("cases/*/"))]
+
+    def measured_files(self) -> list[str]:
+        """Each case's `measured`, there or not. As text, since a year of runs has tens of thousands."""
+        cases, name = self.root / "cases", CaseFolder(self.root).measured.name
+        return [f"{cases}/{case}/{name}" for case in os.listdir(cases)] if cases.is_dir() else []
 
     def case(self, name: str) -> CaseFolder:
         return CaseFolder(self.root / "cases" / folder_name(name))

@@ -31,6 +31,7 @@ class Origin(_Entry):
     hardware: str = ""
     versions: dict[str, str] = {}
     command: str = ""
+    ranks: int = 1
     seeds: list[int] = []
     verdicts: dict[str, str] = {}
 

@@ -11,6 +11,10 @@ from instep.errors import InputError, MachineError
 COMMANDS = {
     "check": "Compare a script on several ranks with itself on one, step by step.",
     "run": "Run a suite of cases as the Prefect flow `validate`.",
+    "compare": "Judge one training history against another.",
+    "show": "Print a training history of any format.",
+    "baseline": "Accept a run as the baseline, or export it.",
+    "trend": "Show each metric over a suite's past runs, and where its level changed.",
     "init": "Write a suite for a script.",
     "up": "Start a Prefect server and worker that run a suite every night.",
 }

@@ -148,6 +148,6 @@ def listed(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
 
 
-def suggest(metric: str, known: Sequence[str]) -> str:
+def suggest(metric: str, known: Sequence[str], owner: str = "It has") -> str:
     close = [name for name in known if name.endswith(f"/{metric}")] or difflib.get_close_matches(metric, known, 1)
-    return (f"Did you mean {close[0]}? " if close else "") + f"It has: {listed(known) or 'nothing'}."
+    return (f"Did you mean {close[0]}? " if close else "") + f"{owner}: {listed(known) or 'nothing'}."

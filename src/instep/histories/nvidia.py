@@ -88,5 +88,13 @@ def throughput_document(cells: Mapping[Cell, float], model: str) -> dict[str, An
     }
 
 
-def curves_document(curves: Mapping[str, Sequence[float | None]], model: str, gpus: int, batch: int) -> dict[str, Any]:
-    return {"model": model, "ngpus": [gpus], "bs": [batch], "metric_keys": list(curves), "metrics": dict(curves)}
+def curves_document(
+    curves: Mapping[str, Sequence[float | None]], model: str, gpus: int, batch: int | None
+) -> dict[str, Any]:
+    return {
+        "model": model,
+        "ngpus": [gpus],
+        "bs": [batch] if batch else [],
+        "metric_keys": list(curves),
+        "metrics": dict(curves),
+    }

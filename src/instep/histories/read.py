@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -51,6 +52,23 @@ def read_history(path: str | os.PathLike[str], *, pattern: str | None = None) ->
         raise InputError(f"Can't read {source}: it is not laid out as its format should be ({problem}).") from error
     frame.attrs["path"] = str(source)
     return frame
+
+
+def read_either_way(paths: Sequence[Path], pattern: str | None) -> list[pd.DataFrame]:
+    """With a pattern, at least one of the files must match it. The others may be of a known format."""
+    frames, problems = [], []
+    for path in paths:
+        try:
+            frames.append(read_history(path, pattern=pattern))
+        except InputError as problem:
+            problems.append(problem)
+            if pattern is None or len(problems) == len(paths):
+                raise problems[0] from None
+            try:
+                frames.append(read_history(path))
+            except InputError:
+                raise problem from None
+    return frames
 
 
 def _read_file(path: Path, pattern: str | None) -> pd.DataFrame:

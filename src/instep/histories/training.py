@@ -76,7 +76,9 @@ def written_history(training: Training, path: str | None, pattern: str | None) -
     asked = Path(os.path.abspath(setup.cwd / os.path.expanduser(path)))
     for place in map(training.files.as_written, (asked, asked.resolve())):
         matches = [place] if place.exists() else map(Path, glob.glob(str(place), recursive=True))
-        if found := sorted(matches, key=natural_order):
+        # A file that the script only opened or moved is a copy of the user's, and has kept its time.
+        began = training.files.plan.stat().st_mtime_ns
+        if found := sorted((match for match in matches if match.stat().st_mtime_ns >= began), key=natural_order):
             return one_run(read_history(found[-1], pattern=pattern), how="a narrower history path")
     stale = " (one from before is there, and was not read)" if asked.exists() else ""
     raise InputError(f"The training wrote no history at {path}{stale}. {_what_it_wrote(training)}")

@@ -1,0 +1,33 @@
+"""instep show FILE"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a history file or folder, of any format")
+    parser.add_argument("--csv", action="store_true", help="print the tidy frame, a row per value")
+    parser.add_argument("--pattern", metavar="REGEX", help=r"for a script's output: 'loss (?P<loss>\S+)'")
+    parser.add_argument("--run", dest="chosen_run", metavar="NAME", help="this run only, of a file with several")
+
+
+def run(options: argparse.Namespace) -> int:
+    from instep.histories.frame import one_run
+    from instep.histories.read import read_history
+    from instep.render.history import as_csv, overview
+    from instep.render.words import printable
+
+    frame = read_history(options.file, pattern=options.pattern)
+    if options.chosen_run is not None:
+        frame = one_run(frame, options.chosen_run)
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(as_csv(frame) if options.csv else printable(overview(frame)).encode() + b"\n")
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for note in frame.attrs["notes"] if options.csv else ():
+        print(f"instep: {printable(note)}", file=sys.stderr)
+    return 0
