@@ -20,6 +20,8 @@ FORMAT = 1
 BUCKETS = 64
 PART_GROUPS = 4  # a whole-model sketch is this many sketches end to end; see `part_group`
 
+NO_LOADER = ""  # the loader of a Pass that lists what a model saw in an evaluation
+
 Sketch = str  # base64 of little-endian float32
 
 
@@ -107,6 +109,7 @@ class Pass:
     finished: bool = False
     first_step: int = 0
     whole_samples: int | None = None  # how many samples the script's own epoch has on this rank
+    length: int | None = None  # in batches, as the script was told
     dropped: int = 0  # batches left out of its middle, to shorten it
     fingerprints: list[list[int]] = field(default_factory=list)  # a list per batch delivered
     model_rows: int | None = None  # rows that the model saw of the first batch, which a script may slice

@@ -31,6 +31,12 @@ def default_ranks() -> int:
     return max(2, count_gpus())
 
 
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
 class LocalJob:
     def __init__(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> None:
         self._supervisor = subprocess.Popen(
@@ -57,9 +63,7 @@ class LocalAllocation:
     slots: Sequence[Slot]
 
     def free_port(self, node: int) -> int:
-        with socket.socket() as listener:
-            listener.bind(("127.0.0.1", 0))
-            return int(listener.getsockname()[1])
+        return free_port()
 
     def start(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> LocalJob:
         return LocalJob(processes, files, temporary)
@@ -103,7 +107,9 @@ class LocalEngine:
                 yield LocalAllocation(devices, [Slot(0, "127.0.0.1", gpu.entry, threads) for gpu in taken])
 
 
-def _take_gpus(held: contextlib.ExitStack, gpus: list[hardware.Gpu], count: int, wait: Callable[[], None]) -> list[hardware.Gpu]:
+def _take_gpus(
+    held: contextlib.ExitStack, gpus: list[hardware.Gpu], count: int, wait: Callable[[], None]
+) -> list[hardware.Gpu]:
     """Takes all of them or none, so that two runs can't each wait for the other's."""
     while True:
         with contextlib.ExitStack() as attempt:

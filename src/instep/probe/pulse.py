@@ -51,17 +51,18 @@ def _is_collective(frame: FrameType, gpu: bool) -> bool:
 
 
 def _beat(recorder: Recorder) -> None:
+    global _running_in
     main, parent, gpu = threading.main_thread().ident or 0, os.getppid(), recorder.plan.gpu
     used, waiting_since = time.process_time(), 0.0
-    while True:
-        frame = sys._current_frames().get(main)
+    while header := recorder.header:
+        frame, world = sys._current_frames().get(main), header.world
         idle = gpu or time.process_time() - used < 0.03
         used = time.process_time()
         waiting = frame is not None and idle and _is_collective(frame, gpu)
         waiting_since = (waiting_since or time.monotonic()) if waiting else 0.0
         pulse = {
             "steps": recorder.steps,
-            "world": recorder.header.world if recorder.header else 1,
+            "world": world,
             "where": position(frame),
             "waiting": waiting_since,
             "patience": _GPU_PATIENCE if gpu else 1,
@@ -72,3 +73,4 @@ def _beat(recorder: Recorder) -> None:
         time.sleep(1)
         if os.getppid() != parent and os.getppid() == 1:
             os._exit(1)  # even the supervisor is gone
+    _running_in = 0

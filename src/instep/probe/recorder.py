@@ -29,8 +29,10 @@ class Recorder:
         self.files = plan.files
         self.rank = int(os.environ.get("RANK", 0))
         self.header: Header | None = None
+        self.is_launcher = False
         self.steps = 0  # finished
         self.epoch = 0
+        self.logs = 0
         self.evaluated = False  # since the last training step
         self.collectives = 0  # since that evaluation began
         self.last_line = ""  # of the user's, at which this rank last left the process group
@@ -56,14 +58,21 @@ class Recorder:
         self.rank, self.header = rank, header
         pulse.start(self)
         early, self._early = self._early, []
-        for record in (header, *early):
-            self.write(record)
+        self.write(header, *early)
+        self.fact("budget", self.plan.steps)
 
-    def write(self, record: Record) -> None:
+    def withdraw(self) -> None:
+        """Declares this process no rank after all: it only starts them."""
+        self.is_launcher = True
+        if self._owner == os.getpid():
+            self.files.trace(self.rank).unlink(missing_ok=True)
+        self._file, self._owner, self.header = None, 0, None
+
+    def write(self, *records: Record) -> None:
         if self._file is None:
-            self._early.append(record)
+            self._early += records
         elif self._owner == os.getpid():
-            self._file.write(to_line(record))
+            self._file.write("".join(map(to_line, records)))
             self._file.flush()
 
     def fact(self, name: str, value: Any = True) -> None:
@@ -78,6 +87,7 @@ class Recorder:
             self.fact(name, [*known, item])
 
     def log(self, name: str, value: float, source: str, label: float | None = None) -> None:
+        self.logs += 1
         self.write(Logged(name, value, self.steps, source, label, self.epoch, self.evaluated, self.collectives))
 
     @property

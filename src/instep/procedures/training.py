@@ -130,9 +130,7 @@ def broken(check: str, side: str, training: Training) -> CheckResult:
         summary = f"{training.setup.title}: the {side}'s ranks diverge"
         return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[finding], details=[where])
     details = [where]
-    if side == "reference" and "out of memory" in (training.message + training.log).lower().replace("_", " "):
-        details.insert(0, _TOO_BIG)
-    elif side == "reference" and "can't allocate memory" in training.log:
+    if (side == "reference" and "out of memory" in (training.message + training.log).lower().replace("_", " ")) or (side == "reference" and "can't allocate memory" in training.log):
         details.insert(0, _TOO_BIG)
     summary = f"The {side} ({training.setup.title}) broke. {training.message}"
     return CheckResult(check=check, verdict=Verdict.ERROR, summary=summary, log=training.log, details=details)

@@ -1,0 +1,246 @@
+"""Walks two sides' steps in order, and keeps one finding per root cause."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from instep.checks.steps import logged, rates, rounding, state
+from instep.checks.steps.gradients import StepGradients
+from instep.checks.steps.logged import LoggedComparison
+from instep.checks.steps.rounding import Noise
+from instep.checks.steps.samples import same_data
+from instep.checks.steps.sides import Side, norm
+from instep.results import Finding
+
+UNEXPLAINED = ("gradient-differs", "loss-differs", "update-differs")  # which rounding might also have caused
+
+
+@dataclass
+class Comparison:
+    candidate: Side
+    reference: Side
+    findings: list[Finding] = field(default_factory=list)
+    undecided: list[Finding] = field(default_factory=list)
+    logged: LoggedComparison = field(default_factory=LoggedComparison)
+    compared: int = 0  # records whose gradients were held against the reference's
+    updates_until: int | None = None  # the step from which updates could no longer be compared
+    ratios: dict[str, dict[int, float]] = field(default_factory=dict)  # by tensor and step: the gap over its limit
+    update_ratios: dict[str, list[float]] = field(default_factory=dict)
+    sensitivity: dict[str, float] = field(default_factory=dict)  # by tensor: the least relative error ever in view
+    outliers: dict[tuple[str, int], dict[str, float]] = field(default_factory=dict)  # by stage and record
+    largest_gap: float = 0.0
+    losses_agree: bool = True  # up to the first fault
+
+    def has(self, *causes: str) -> bool:
+        return any(finding.cause in causes for finding in [*self.findings, *self.undecided])
+
+    def as_noise(self) -> Noise:
+        """For a comparison of the reference with its nudged twin. A rare spike doesn't count; see `_recurs`."""
+        ratios = {("gradient", name): list(by_step.values()) for name, by_step in self.ratios.items()}
+        ratios |= {("update", name): values for name, values in self.update_ratios.items()}
+        typical = {key: float(np.percentile(values, 90)) for key, values in ratios.items()}
+        ours, theirs = (logged.values(side.traces[0]) for side in (self.candidate, self.reference))
+        unsteady = {
+            key[0] for key in ours.keys() & theirs.keys() if not logged.close(ours[key].value, theirs[key].value)
+        }
+        return Noise(typical, unsteady)
+
+
+def compare(
+    candidate: Side, reference: Side, earlier: Comparison | None = None, noise: Noise | None = None
+) -> Comparison:
+    """`earlier` is the same comparison under other pins: a gap that no cause explains counts only if it recurs."""
+    return _Walk(Comparison(candidate, reference), earlier, noise or Noise()).run()
+
+
+class _Walk:
+    def __init__(self, result: Comparison, earlier: Comparison | None, noise: Noise) -> None:
+        self.result, self.earlier, self.noise = result, earlier, noise
+        self.candidate, self.reference = result.candidate, result.reference
+        self.same_weights = True  # false from a fault on after which the sides compute other things
+        self.sizes: dict[str, float] = {}
+
+    def run(self) -> Comparison:
+        result, candidate, reference = self.result, self.candidate, self.reference
+        rate = rates.finding(candidate, reference)
+        self._add(rate)
+        self.rates_differ_from = rate.step if rate and rate.cause == "schedule-differs" else None
+        for record in range(len(candidate.records)):
+            if self._add(state.not_finite(candidate, record)):
+                self.same_weights = False
+                break
+            if record < len(reference.records) and not self._step(record):
+                break
+        if state.batchnorm_is_per_rank(candidate, reference) and candidate.world > 1 and candidate.records:
+            self._add(state.batchnorm_note(candidate))
+        if self.same_weights and reference.traces and candidate.records:
+            only = self.earlier.logged.differing if self.earlier else None
+            result.logged = logged.compare(candidate, reference, ignored=self.noise.metrics, only=only)
+        return result
+
+    def _step(self, record: int) -> bool:
+        candidate, reference = self.candidate, self.reference
+        steps = candidate.records[record]
+        if broken := state.not_finite(reference, record):
+            broken.message = f"In the reference: {broken.message}"
+            self._undecided(broken)
+            return False
+        self.sizes.update(steps[0].size)
+        if self._add(state.stale_optimizer(candidate, reference, record)) and not steps[0].gradient:
+            self.same_weights = False
+        if self.same_weights and (steps[0].start or reference.records[record][0].start):
+            self.same_weights = not self._add(state.start(candidate, reference, record))
+        if self.same_weights and record:
+            self.same_weights = not self._add(state.moved(candidate, reference, record))
+        gradients = StepGradients(candidate, reference, record, self.noise)
+        if not gradients.names:
+            return True
+        apart = gradients.between_ranks()
+        if not self.result.has("ranks-start-apart") or candidate.fact("ddp"):
+            self._add(apart)
+        if self.same_weights:
+            self._dropout(record)
+            self._gradients(record, gradients, synced=apart is None)
+            if self._add(state.buffers(candidate, reference, record)):
+                self.same_weights = False
+        return True
+
+    def _gradients(self, record: int, gradients: StepGradients, *, synced: bool) -> None:
+        result, step, telling = self.result, gradients.steps[0].step, gradients.telling
+        is_same_data = same_data(gradients.steps, self.reference.records[record])
+        recorded = any(one.fetched or one.inputs for one in gradients.steps)
+        if telling.outside and not is_same_data and (recorded or self.candidate.world != self.reference.world):
+            if recorded or not (gradients.scale() or gradients.same_loss()):
+                self._stop_updates(step)
+                self._undecided(_data_differs(gradients, self.reference))
+                return
+        self._measure(gradients, step)
+        if not telling.outside and synced:
+            self._update(record, gradients)
+            return
+        self._stop_updates(step)
+        if not synced:
+            self._add(gradients.scale())
+            return
+        result.outliers["gradient", record] = telling.relative_gaps()
+        finding = gradients.against_reference()
+        named = [f for f in result.findings if f.stage in ("loss", "gradient") and f.severity == "fault"]
+        if finding is None or any(f.cause != "gradients-not-synced" or finding.cause in UNEXPLAINED for f in named):
+            return  # one root cause can take other shapes at other steps
+        if finding.cause not in UNEXPLAINED:
+            self._add(finding)
+        elif self._recurs("gradient", record):
+            draws = [*self.candidate.listed("unmatched_draws"), *self.reference.listed("unmatched_draws")]
+            if draws:
+                self._undecided(_draws_differ(step, draws[0]))
+            elif half := self.candidate.fact("low_precision") or self.reference.fact("low_precision"):
+                self._undecided(_too_coarse(step, half))
+            else:
+                self._add(finding)
+
+    def _measure(self, gradients: StepGradients, step: int) -> None:
+        result, telling = self.result, gradients.telling
+        norms = norm(telling.reference)
+        if not any(f.severity == "fault" and (f.step or 0) < step for f in result.findings):
+            result.losses_agree &= gradients.same_loss()
+        result.compared += bool(norms.any() or telling.mean.any())
+        each_rank = norm(telling.ranks - telling.reference).max(axis=0)
+        for name, gap, limit, size in zip(telling.names, each_rank, telling.limits, norms, strict=True):
+            result.ratios.setdefault(name, {})[step] = float(gap / limit)
+            if size > limit:
+                result.sensitivity[name] = min(result.sensitivity.get(name, math.inf), float(limit / size))
+        result.largest_gap = max(result.largest_gap, rounding.relative(norm(each_rank), norm(norms)) * norms.any())
+
+    def _update(self, record: int, gradients: StepGradients) -> None:
+        step = gradients.steps[0].step
+        if self.rates_differ_from is not None and step >= self.rates_differ_from:
+            self._stop_updates(self.rates_differ_from)
+        if self.result.updates_until is not None or self.candidate.fact("low_precision"):
+            return
+        names = gradients.names
+        ours, expected, limits = state.update_gap(
+            self.candidate, self.reference, record, gradients.final, self.sizes, self.noise
+        )
+        for name, ratio in zip(names, norm(ours - expected).max(axis=0) / limits, strict=True):
+            self.result.update_ratios.setdefault(name, []).append(float(ratio))
+        if gap := state.first_gap(names, ours, expected, limits):
+            self.result.outliers["update", record] = gap.each
+            finding = state.update_finding(self.candidate, self.reference, record, ours, names, gap)
+            # Not every optimizer's update is proportional to its rate.
+            if finding.cause == "not-updated" or (self._recurs("update", record) and not self.result.has("lr-scaled")):
+                self._add(finding)
+
+    def _dropout(self, record: int) -> None:
+        """The check turns dropout off, so it compares what was asked for."""
+        expected = self.reference.records[record][0].dropout
+        steps = self.candidate.records[record]
+        ranks = [rank for rank, step in zip(self.candidate.ranks, steps, strict=True) if step.dropout != expected]
+        if ranks and (expected or self.candidate.world > 1) and all(step.inputs for step in steps):
+            rates = steps[self.candidate.ranks.index(ranks[0])].dropout
+            message = f"Rank {ranks[0]} trains with dropout {rates or 'off'}, the reference with {expected or 'none'}."
+            hint = "After an evaluation, call model.train() on every rank that called model.eval()."
+            step = steps[0].step
+            self._add(Finding(cause="loss-differs", stage="loss", step=step, ranks=ranks, message=message, hint=hint))
+
+    def _recurs(self, stage: str, record: int) -> bool:
+        """Rounding at a kink strikes at random steps; a fault strikes the same tensors at the same step again."""
+        if self.earlier is None:
+            return True
+        if stage == "update" and (until := self.earlier.updates_until) is not None:
+            if until <= self.candidate.records[record][0].step:
+                return True
+        before, now = self.earlier.outliers.get((stage, record), {}), self.result.outliers[stage, record]
+        return any(name in before and 0.1 < gap / before[name] < 10 for name, gap in now.items())
+
+    def _stop_updates(self, step: int) -> None:
+        """A different gradient stays in the optimizer's state."""
+        if self.result.updates_until is None:
+            self.result.updates_until = step
+
+    def _add(self, finding: Finding | None) -> bool:
+        findings = self.result.findings
+        if finding and not any(
+            f.cause == finding.cause and f.severity in ("fault", finding.severity) for f in findings
+        ):
+            findings[:] = [*(other for other in findings if other.cause != finding.cause), finding]
+        return finding is not None
+
+    def _undecided(self, finding: Finding) -> None:
+        finding.severity = "note"
+        if not any(other.cause == finding.cause for other in self.result.undecided):
+            self.result.undecided.append(finding)
+
+
+def _data_differs(gradients: StepGradients, reference: Side) -> Finding:
+    counts = [sum(step.samples for step in steps) for steps in (gradients.steps, reference.records[gradients.record])]
+    what = f"it had {counts[1]} samples where the ranks had {counts[0]}" if counts[0] != counts[1] else "it read others"
+    return Finding(
+        cause="data-differs",
+        stage="data",
+        step=gradients.steps[0].step,
+        ranks=gradients.candidate.ranks,
+        message=f"The reference could not be given the candidate's samples: {what}.",
+        hint="Give the reference arguments with which it reads the ranks' samples in each step (--reference-args), "
+        "cut each rank's batch from one global batch, or read the data through a DataLoader.",
+    )
+
+
+def _draws_differ(step: int, call: str) -> Finding:
+    return Finding(
+        cause="data-differs",
+        stage="data",
+        step=step,
+        message=f"The gradients differ, but the sides could not be given the same random numbers in {call}.",
+        hint="Turn that randomness off for the check, or draw it per sample with torch.rand or torch.randn.",
+    )
+
+
+def _too_coarse(step: int, dtype: str) -> Finding:
+    return Finding(
+        cause="gradient-differs",
+        stage="gradient",
+        step=step,
+        message=f"The gradients differ, but the weights are {dtype}, whose rounding can explain that.",
+        hint="Run the check with the script's option for float32 weights.",
+    )

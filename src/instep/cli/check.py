@@ -1,0 +1,118 @@
+"""`instep check`: the step check on one script, with no suite and no Prefect."""
+
+import argparse
+import os
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from instep import store
+from instep.checks.causes import check_allowed
+from instep.engines.local import LocalEngine, default_ranks
+from instep.errors import InputError
+from instep.procedures.launch import check_startable
+from instep.render import terminal
+from instep.results import Result
+from instep.setups import Setup
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "instep check [options] SCRIPT [ARGS...]\n       instep check [options] -m MODULE [ARGS...]"
+    parser.usage += "\n       instep check [options] -- COMMAND..."
+    add = parser.add_argument
+    add("--ranks", type=positive, metavar="N", help="default: the number of GPUs, or 2 where there are fewer")
+    add("--steps", type=positive, metavar="N", help="optimizer steps to compare (default: 40)")
+    add("--cpu", action="store_true", help="run on CPU processes even where there are GPUs")
+    add("--strict", action="store_true", help="treat notes as faults")
+    add("--allow", action="append", default=[], metavar="CAUSE", help="treat this cause as a note; may be repeated")
+    add("--json", type=Path, metavar="FILE", help="also write the result there")
+    add("--python", metavar="PATH", help="the interpreter that runs the script")
+    add("--seed", type=int, default=0, metavar="N", help="for a script that sets none (default: 0)")
+    add("--timeout", type=positive, default=1800, metavar="SECONDS", help="for each training (default: 1800)")
+    add = parser.add_argument_group("the reference (by default, the same script on one process)").add_argument
+    add("--reference-ranks", type=positive, default=1, metavar="N")
+    add("--reference-script", type=Path, metavar="SCRIPT")
+    add("--reference-args", metavar="'ARGS'", help="in place of the script's arguments: --reference-args='--lr 0.1'")
+    add("--reference-python", metavar="PATH")
+    add("--reference-env", action="append", default=[], metavar="NAME=VALUE", help="may be repeated")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(options: argparse.Namespace) -> int:
+    check_allowed(options.allow)
+    candidate = _candidate(options)
+    reference = _reference(candidate, options)
+    for setup in (candidate, reference):
+        check_startable(setup)
+    if options.json and (options.json.is_dir() or not options.json.absolute().parent.is_dir()):
+        raise InputError(f"Can't write {options.json}: name a file in a folder that exists.")
+    from instep.procedures.steps import check_steps
+    from instep.procedures.training import Bench
+
+    folder = store.RunFolder.create("check")
+    with LocalEngine().provision(max(candidate.ranks, reference.ranks), cpu=options.cpu) as allocation:
+        bench = Bench(allocation, folder.case("check"), progress=_show_progress)
+        check = check_steps(
+            bench, candidate, reference, steps=options.steps, strict=options.strict, allow=options.allow
+        )
+    _show_progress("")
+    check.case = candidate.script.stem if candidate.script else candidate.title
+    devices = allocation.devices
+    about = {"run": folder.id, "folder": str(folder.root), "device": devices.kind, "backend": devices.backend}
+    result = Result(checks=[check], about=about)
+    terminal.show(result)
+    for path in filter(None, (folder.result, options.json)):
+        store.write_result(path, result)
+    return result.verdict.exit_code
+
+
+def _candidate(options: argparse.Namespace) -> Setup:
+    setup = Setup(
+        cwd=Path.cwd(),
+        ranks=options.ranks or default_ranks(),
+        force_ranks=options.ranks is not None,
+        python=options.python,
+        seed=options.seed,
+        timeout=options.timeout,
+    )
+    if options.module:
+        return replace(setup, module=options.module[0], args=(*options.module[1:], *options.words))
+    match options.words:
+        case ["--", script, *args] if script.endswith(".py") and not os.access(script, os.X_OK):
+            return replace(setup, script=Path(script).absolute(), args=tuple(args))
+        case ["--", *command] if command:
+            return replace(setup, command=tuple(command))
+        case [script, *args] if script != "--":
+            return replace(setup, script=Path(script).absolute(), args=tuple(args))
+    raise InputError("Name what to check: `instep check train.py`, `-m MODULE`, or `-- COMMAND`.")
+
+
+def _reference(candidate: Setup, options: argparse.Namespace) -> Setup:
+    if wrong := [entry for entry in options.reference_env if "=" not in entry[1:]]:
+        raise InputError(f"--reference-env takes NAME=VALUE, not {wrong[0]!r}.")
+    env = dict(entry.split("=", 1) for entry in options.reference_env)
+    python = options.reference_python or options.python
+    setup = replace(candidate, ranks=options.reference_ranks, force_ranks=True, python=python, env=env)
+    if options.reference_script:
+        setup = replace(setup, script=options.reference_script.absolute(), module=None, command=())
+    if options.reference_args is not None:
+        try:
+            setup = replace(setup, args=tuple(shlex.split(options.reference_args)), match_batch=False)
+        except ValueError as error:
+            raise InputError(f"--reference-args can't be split into words: {error}.") from None
+    if candidate.ranks == 1 and replace(setup, force_ranks=candidate.force_ranks) == candidate:
+        raise InputError("With --ranks 1 both sides would be the same. Name another reference, or use more ranks.")
+    return setup
+
+
+def _show_progress(line: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)

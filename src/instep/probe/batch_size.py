@@ -1,0 +1,75 @@
+"""Tells a reference's own variables that its batch is now the global one.
+
+The probe can serve a larger batch than the script asked for, but a script also divides losses by its batch size and
+derives schedules from it. So each variable that is named like a batch size, and holds the candidate's, is changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import re
+import sys
+from collections.abc import MutableMapping
+from typing import Any
+
+from instep.probe import frames, recorder
+from instep.probe.hooks import when_imported, wrap
+
+_NAMED_LIKE_A_BATCH = re.compile(
+    r"^(?!.*(num_|^n_|batches|accum|idx|index|global|total|eval|val|test))(.*(batch|bsz)|(.*_)?bs$|b$)"
+)
+
+
+def install() -> None:
+    def parse(original: Any, *args: Any, **kwargs: Any) -> Any:
+        namespace, rest = original(*args, **kwargs)
+        if frames.users_frames(sys._getframe()) and any(map(_is_named, vars(namespace))) and (sizes := _sizes()):
+            _change(vars(namespace), *sizes, depth=0)
+        return namespace, rest
+
+    when_imported("argparse", lambda module: wrap(module.ArgumentParser, "parse_known_args", parse))
+
+
+def enlarge() -> None:
+    """Changes the variables that the user's code can see from here."""
+    if not (sizes := _sizes()):
+        return
+    for frame in frames.users_frames(sys._getframe()):
+        _change(frame.f_globals, *sizes, depth=2)
+        if frame.f_locals is not frame.f_globals and _change(frame.f_locals, *sizes, depth=2):  # noqa: SIM102
+            if sys.version_info < (3, 13):  # until then, f_locals is a copy
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _sizes() -> list[int] | None:
+    return recorder.current().guide.get("enlarge")
+
+
+def _is_named(name: Any) -> bool:
+    return isinstance(name, str) and _NAMED_LIKE_A_BATCH.match(name.lower()) is not None
+
+
+def _change(variables: Any, old: int, new: int, depth: int) -> bool:
+    changed = False
+    for name in list(variables)[:1000]:
+        with contextlib.suppress(Exception):  # a configuration object may refuse to be read or set
+            value = variables[name]
+            if type(value) is int:
+                if value == old and _is_named(name):
+                    variables[name] = new
+                    changed = True
+            elif depth and not str(name).startswith("__") and (inner := _settings(value)) is not None:
+                _change(inner, old, new, depth - 1)
+    return changed
+
+
+def _settings(value: Any) -> Any:
+    """The variables inside an object that may hold settings."""
+    kind = type(value)
+    if issubclass(kind, MutableMapping):
+        return value
+    module = sys.modules.get(kind.__module__)
+    own = frames.is_users(getattr(module, "__file__", None) or "<")
+    is_settings = own or kind.__name__ in ("Namespace", "SimpleNamespace") or hasattr(kind, "__dataclass_fields__")
+    return vars(value) if is_settings else None

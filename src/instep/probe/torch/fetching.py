@@ -1,0 +1,143 @@
+"""Reads one batch, in the main process or a loader's worker, and fingerprints its samples on the way."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import pickle
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from instep.probe import recorder
+from instep.probe.layout import TrainingFolder
+from instep.probe.torch import fingerprints, generators
+
+
+class Exported(NamedTuple):
+    """Stands for an index where the candidate has kept the sample itself."""
+
+    folder: str
+    rank: int
+    batch: int
+    position: int
+
+
+class Order(list):  # type: ignore[type-arg]
+    """A batch's indices, with what the probe wants of whoever fetches them."""
+
+    rank = 0
+    number = 0  # among all of this rank's batches
+    epoch = 0
+    shards: tuple[int, ...] = ()  # the sizes of the candidate's batches that were merged into it
+
+
+@dataclass
+class Fetched:
+    data: Any
+    samples: int
+    number: int = 0
+    fingerprints: list[int] = field(default_factory=list)
+    content: float = 0.0
+    randomness: int | None = None  # the state of the generators, if reading the samples drew from them
+    random_collation: bool = False  # and the two sides could not be given the same draws
+
+    def pin_memory(self) -> Fetched:
+        self.data = torch.utils.data._utils.pin_memory.pin_memory(self.data)
+        return self
+
+
+active = False
+
+
+def fetch(original: Any, fetcher: Any, order: Any) -> Any:
+    global active
+    if not isinstance(order, Order):
+        return original(fetcher, order)
+    plan, collate = recorder.current().plan, fetcher.collate_fn
+    fetcher.collate_fn, outer, active = (lambda samples: samples), active, True
+    try:
+        before = generators.marks()
+        samples = [_load(key) for key in order] if isinstance(order[0], Exported) else original(fetcher, list(order))
+        randomness = _drawn_from(before)
+        if randomness is not None and plan.pinned and order[0] is not None:
+            samples = [_read_seeded(original, fetcher, index, order.epoch) for index in order]
+        if not isinstance(samples, list):  # a data set that reads and collates whole batches
+            return Fetched(collate(samples), len(order), order.number)
+        marks = [fingerprints.of(sample) for sample in samples]
+        if plan.export:
+            kept = tree_map_only(torch.Tensor, torch.clone, samples)  # a view would take its whole storage along
+            plan.files.data("samples", order.rank, order.number).write_bytes(pickle.dumps(kept, protocol=4))
+        before = generators.marks()
+        batch = Fetched(collate(samples), len(samples), order.number, marks, randomness=randomness)
+        if _drawn_from(before) is not None:
+            data = _collate_seeded(collate, samples, marks, order.shards) if plan.pinned else None
+            batch.data, batch.random_collation = batch.data if data is None else data, data is None
+        batch.content = fingerprints.content(batch.data)
+        return batch
+    finally:
+        fetcher.collate_fn, active = collate, outer
+
+
+def mark_dataset(dataset: Any, size: int) -> int | None:
+    """A fingerprint of a few samples, to tell whether two ranks' indices mean the same."""
+    global active
+    outer, active = active, True
+    try:
+        with generators.borrowed():
+            generators.seed(0)
+            return fingerprints.of([(dataset[index],) for index in (0, size // 3, size // 2, size - 1)])
+    except Exception:  # its keys are no integers
+        return None
+    finally:
+        active = outer
+
+
+def _drawn_from(before: dict[str, int]) -> int | None:
+    after = generators.marks()
+    used = [mark for name, mark in before.items() if after[name] != mark]
+    return fingerprints.of(used) if used else None
+
+
+def _read_seeded(original: Any, fetcher: Any, index: Any, epoch: int) -> Any:
+    """Augmentation depends on the sample and the epoch alone, whichever rank or worker reads it."""
+    with generators.borrowed():
+        generators.seed(zlib.crc32(f"{epoch} {index!r}".encode()))
+        return original(fetcher, [index])[0]
+
+
+def _collate_seeded(collate: Any, samples: list[Any], marks: list[int], shards: tuple[int, ...]) -> Any:
+    """A collation that draws, as token masking does, is repeated for each rank's batch under a seed of its own."""
+    parts = []
+    ends = list(itertools.accumulate(shards or [len(samples)]))
+    for start, end in zip([0, *ends], ends, strict=False):
+        with generators.borrowed():
+            generators.seed(fingerprints.of(marks[start:end]))
+            parts.append(collate(samples[start:end]))
+    try:
+        return _concatenate(parts) if len(parts) > 1 else parts[0]
+    except (RuntimeError, TypeError):
+        return None
+
+
+def _concatenate(parts: list[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, Mapping):
+        return type(first)({key: _concatenate([part[key] for part in parts]) for key in first})  # type: ignore[call-arg]
+    if isinstance(first, tuple | list):
+        return type(first)([_concatenate(list(column)) for column in zip(*parts, strict=True)])
+    return torch.cat(parts)
+
+
+def _load(key: Exported) -> Any:
+    return _exported_batch(key.folder, key.rank, key.batch)[key.position]
+
+
+@functools.lru_cache(maxsize=1)
+def _exported_batch(folder: str, rank: int, batch: int) -> Any:
+    return pickle.loads(TrainingFolder(Path(folder)).data("samples", rank, batch).read_bytes())

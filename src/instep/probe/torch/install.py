@@ -1,0 +1,30 @@
+"""Sets the probe up, right after the script has imported torch."""
+
+from __future__ import annotations
+
+import importlib
+
+import torch
+
+from instep.probe import batch_size, seeds
+from instep.probe.plan import Plan
+from instep.probe.torch import controls, draws, group, launchers, loaders, models, patches, stand_in, steps
+
+
+def install(plan: Plan) -> None:
+    seeds.manage("torch", torch.manual_seed, lambda: torch.initial_seed())
+    if not plan.gpu:
+        stand_in.install()
+    patches.install()
+    launchers.install(plan)
+    group.install()
+    models.install()
+    loaders.install()
+    draws.install()
+    steps.install(plan)
+    if plan.pinned:
+        controls.install(plan)
+    if plan.restart:
+        importlib.import_module("instep.probe.torch.restarts.install").install(plan)
+    if plan.guided:
+        batch_size.install()

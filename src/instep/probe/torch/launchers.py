@@ -1,0 +1,159 @@
+"""Scripts and commands that start their own ranks: each side gets its number of ranks, and a port of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+import re
+import sys
+from typing import Any
+
+import torch
+
+from instep.probe import recorder, seeds
+from instep.probe.hooks import when_imported, wrap
+from instep.probe.plan import Plan
+
+_NAMED_LIKE_A_WORLD = re.compile(r"world|nproc|n_?gpu|(n|num)_?(gpu|proc|rank|replica|device)|^(size|ranks|gpus|ws|n)$")
+_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID")
+_ASKED = "INSTEP_SPAWN_ASKED"
+
+
+def install(plan: Plan) -> None:
+    if "INSTEP_HOST" not in os.environ and "MASTER_PORT" in os.environ:
+        os.environ.update(INSTEP_HOST=os.environ["MASTER_ADDR"], INSTEP_PORT=os.environ["MASTER_PORT"])
+    spawn = sys.modules["torch.multiprocessing.spawn"]
+    wrap(spawn, "start_processes", _start_processes)
+    torch.multiprocessing.start_processes = spawn.start_processes
+    wrap(spawn, "_wrap", _spawned)
+    when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "run", _run_and_record))
+    when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", _start_process))
+    when_imported("torch.distributed.launcher.api", lambda module: wrap(module, "launch_agent", _torchrun))
+    when_imported("accelerate.commands.launch", lambda module: wrap(module, "_validate_launch_command", _accelerate))
+    for name in ("lightning.pytorch.trainer.connectors", "pytorch_lightning.trainer.connectors"):
+        when_imported(f"{name}.accelerator_connector", lambda m: wrap(m._AcceleratorConnector, "__init__", _lightning))
+    for name in ("lightning.fabric.connector", "lightning_fabric.connector"):
+        when_imported(name, lambda module: wrap(module._Connector, "__init__", _lightning))
+
+
+def _become_launcher() -> None:
+    """The script starts its own ranks, so one copy of it is enough."""
+    this = recorder.current()
+    if not this.is_launcher:
+        this.withdraw()
+        if int(os.environ.get("RANK", 0)) > 0:
+            os._exit(0)
+        for name in _TORCHRUN:
+            os.environ.pop(name, None)
+
+
+def _in_a_group() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def _start_processes(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **kwargs: Any) -> Any:
+    plan = recorder.current().plan
+    if _in_a_group() or "torch.distributed.launcher.api" in sys._getframe(2).f_globals["__name__"]:
+        return original(fn, args, nprocs, *rest, **kwargs)
+    _become_launcher()
+    if plan.force_ranks and nprocs != plan.ranks:
+        os.environ[_ASKED] = str(nprocs)
+        names = list(inspect.signature(fn).parameters)[1:] + [""] * len(args)
+        args = tuple(_resized(name, value, nprocs, plan.ranks) for name, value in zip(names, args, strict=False))
+        nprocs = plan.ranks
+    return original(fn, args, nprocs, *rest, **kwargs)
+
+
+def _resized(name: Any, value: Any, old: int, new: int, depth: int = 1) -> Any:
+    if type(value) is int:
+        return new if value == old and _NAMED_LIKE_A_WORLD.search(str(name).lower()) else value
+    inner = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    if depth and isinstance(inner, dict):
+        for key, item in list(inner.items()):
+            inner[key] = _resized(key, item, old, new, depth - 1)
+    return value
+
+
+def _spawned(original: Any, fn: Any, index: int, args: Any, error_file: str) -> None:
+    this = recorder.current()
+    this.is_launcher, this.rank = False, index
+    seeds.become_rank(index)
+    if asked := os.environ.get(_ASKED):
+        _resized("", getattr(fn, "__globals__", {}), int(asked), this.plan.ranks)
+    original(lambda *given: _run_and_record(fn, *given), index, args, error_file)
+
+
+def _start_process(original: Any, process: Any) -> Any:
+    """Ranks that the script starts one by one, as `Process(target=run, args=(rank, world_size))`."""
+    target = getattr(process, "_target", None)
+    if inspect.isfunction(target) and not _in_a_group():
+        given = dict(zip(inspect.signature(target).parameters, process._args, strict=False)) | process._kwargs
+        rank = next((value for name, value in given.items() if name.endswith("rank") and type(value) is int), None)
+        if rank is not None:
+            _become_launcher()
+            plan = recorder.current().plan
+            if plan.force_ranks:
+                for name, value in given.items():
+                    if type(value) is int and _NAMED_LIKE_A_WORLD.search(name.lower()):
+                        given[name] = plan.ranks
+                process._args, process._kwargs = (), given
+                if rank >= plan.ranks:
+                    process._target, process._kwargs = int, {}  # a process that does nothing, and can be joined
+            process.instep_rank = rank
+    return original(process)
+
+
+def _run_and_record(run: Any, *args: Any) -> None:
+    """A forked process ends without `atexit`, and multiprocessing keeps its exceptions from `sys.excepthook`."""
+    this = recorder.current()
+    if (rank := getattr(args[0], "instep_rank", None)) is not None:
+        this.is_launcher, this.rank = False, rank
+        seeds.become_rank(rank)
+    try:
+        run(*args)
+    except Exception as error:
+        this.crashed(error)
+        raise
+    finally:
+        this.end("exit")
+
+
+def _torchrun(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+    this = recorder.current()
+    _become_launcher()
+    changes = {"max_restarts": 0}
+    if this.plan.force_ranks:
+        changes["nproc_per_node"] = this.plan.ranks
+    config = dataclasses.replace(config, **changes)
+    port = os.environ.pop("INSTEP_PORT", None)  # the launcher listens there itself, and tells its ranks
+    if port and config.max_nodes == 1:
+        config.rdzv_backend, config.rdzv_endpoint = "static", f"{os.environ['INSTEP_HOST']}:{port}"
+        config.rdzv_configs = {**config.rdzv_configs, "rank": 0}
+    return original(config, *args, **kwargs)
+
+
+def _accelerate(original: Any, arguments: Any) -> Any:
+    """Without GPUs `accelerate launch` starts one process whatever it is asked, and it refuses --multi_gpu for one."""
+    plan = recorder.current().plan
+    if plan.force_ranks or not arguments.num_processes:
+        arguments.num_processes = plan.ranks
+    wanted, arguments.multi_gpu = arguments.num_processes, False
+    arguments, *rest = original(arguments)
+    if not (arguments.use_deepspeed or arguments.use_fsdp or arguments.use_megatron_lm):
+        arguments.multi_gpu, arguments.cpu, arguments.num_processes = True, False, wanted
+    return (arguments, *rest)
+
+
+def _lightning(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lightning refuses a `devices` that differs from the number of processes that it finds itself among."""
+    plan = recorder.current().plan
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        local = int(os.environ["LOCAL_WORLD_SIZE"])
+        kwargs.update(devices=local, num_nodes=int(os.environ["WORLD_SIZE"]) // local)
+        if kwargs.get("strategy") in ("ddp_spawn", "ddp_fork"):
+            kwargs["strategy"] = "ddp"
+    elif plan.force_ranks:
+        kwargs["devices"] = plan.ranks
+        os.environ["MASTER_PORT"] = os.environ.get("INSTEP_PORT", "")
+    return original(*args, **kwargs)

@@ -1,0 +1,353 @@
+"""Follows every DataLoader: which batches it serves, and which of them a step has used."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import pickle
+import sys
+import time
+import weakref
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils import data
+from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch
+
+from instep.probe import batch_size, frames, recorder
+from instep.probe.hooks import wrap
+from instep.probe.torch import draws, epochs, fetching
+from instep.probe.torch.fetching import Fetched, Order
+from instep.trace import Pass
+
+_WATCHED_STEPS = 3
+_TORCH_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(data.__file__)))
+
+_keys: dict[int, tuple[str, str]] = {}  # by the loader's id: its key, and where it was made
+_last_key_of_dataset: dict[int, tuple[str, str]] = {}
+_datasets_at_site: dict[str, list[int]] = collections.defaultdict(list)
+_matches: dict[str, dict[str, Any] | None] = {}  # a reference's loaders, to the candidate's
+_passes_made: collections.Counter[str] = collections.Counter()
+next_pass_number, _batch_numbers = itertools.count().__next__, itertools.count()
+_open: list[Epoch] = []
+_trained: collections.Counter[str] = collections.Counter()
+
+
+@dataclass(eq=False)
+class Epoch:
+    """A pass while it runs."""
+
+    record: Pass
+    iterator: Any = None  # a weak reference
+    served: list[list[Any]] = field(default_factory=list)
+    exported: list[tuple[int, int]] = field(default_factory=list)
+    sizes: collections.deque[int] = field(default_factory=collections.deque)  # ordered and not yet delivered
+    unused: collections.deque[Fetched] = field(default_factory=collections.deque)
+    began: float = field(default_factory=time.perf_counter)
+    delivered_at: float = 0.0
+    samples: int = 0
+
+    def save(self) -> None:
+        this = recorder.current()
+        if this.header and not this.plan.guided:
+            path = this.files.data("served", this.rank, self.record.number)
+            path.write_bytes(pickle.dumps((self.served, self.exported), protocol=4))
+        this.write(self.record)
+
+
+class Tap:
+    """Stands between a loader and its batch sampler."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader, self._sampler = loader, loader.batch_sampler
+        self._key, self._site = _keys.get(id(loader)) or _identify(loader)
+        self._is_stream = isinstance(loader.dataset, data.IterableDataset)
+        self.epoch: Epoch | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __len__(self) -> int:
+        entry = self._entry(_passes_made[self._key] - any(e.record.loader == self._key and _live(e) for e in _open))
+        if entry and entry["training"] and entry["length"] and not self._own_size():
+            return int(-(-entry["length"] // entry["take"]) * entry["give"])
+        if entry and entry["listed"] and not self._is_stream:
+            return len(self._listed(entry))
+        return len(self._sampler) - self._drop()
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        this, loader = recorder.current(), self._loader
+        ordinal = _passes_made[self._key]
+        _passes_made[self._key] += 1
+        size = None if self._is_stream else _length(loader.dataset)
+        record = Pass(next_pass_number(), self._key, self._site, size, batch_size=self._batch_size())
+        record.shuffled, record.first_step = _shuffles(self._sampler), this.steps
+        if size and this.plan.pinned:
+            record.dataset_mark = fetching.mark_dataset(loader.dataset, size)
+        epoch = self.epoch = Epoch(record)
+        _open.append(epoch)
+        entry = self._entry(ordinal)
+        for batch in self._batches(epoch, entry if ordinal < len(self._entries()) else None):
+            epoch.sizes.append(len(batch))
+            if this.plan.pinned or (this.steps < _WATCHED_STEPS and record.batches < 64):
+                batch = batch if isinstance(batch, Order) else Order(epochs.plain(batch))
+                batch.rank, batch.number, batch.epoch = this.rank, next(_batch_numbers), ordinal
+            elif isinstance(batch, Order):
+                batch = list(batch)
+            if not this.plan.guided:
+                epoch.served.append(list(batch))
+            yield batch
+
+    def _batches(self, epoch: Epoch, entry: dict[str, Any] | None) -> Any:
+        this, record, length = recorder.current(), epoch.record, self._listable_length()
+        if entry and entry["listed"]:
+            record.whole_samples = self._natural_samples()
+            return self._listed(entry)
+        record.length = _length(self._sampler)
+        if length is None or not this.plan.pinned:
+            return self._sampler
+        batches = [epochs.plain(batch) for batch in self._sampler]
+        record.whole_samples, record.dropped = sum(map(len, batches)), self._drop()
+        record.length = length - record.dropped
+        if not this.plan.guided:
+            epochs.save_order(this.files.data("order", this.rank, record.number), batches)
+        return epochs.without_middle(batches, record.dropped, keep_first=1)
+
+    def _listed(self, entry: dict[str, Any]) -> Any:
+        """A reference's batches for one of the candidate's passes."""
+        if entry["training"]:
+            batches = epochs.candidates_batches(entry, self._own_size())
+            if self._is_stream and not recorder.current().guide["exported"]:
+                # A stream's indices only count its samples, and it ends where it ends.
+                first = next(batches, Order([None]))
+                return (Order(first) for _ in itertools.count())
+            if entry["dataset_size"] == _length(self._loader.dataset) or recorder.current().guide["exported"]:
+                return list(batches)
+            return list(itertools.islice(self._sampler, entry["length"]))
+        if entry["dataset_size"] != _length(self._loader.dataset):
+            return list(itertools.islice(self._sampler, entry["length"] if entry["dropped"] else None))
+        left_out = epochs.indices_left_out(entry)
+        kept = [index for batch in self._sampler for index in epochs.plain(batch) if index not in left_out]
+        size = entry["batch_size"] or self._batch_size() or 1
+        return [kept[start : start + size] for start in range(0, len(kept), size)]
+
+    def _own_size(self) -> int | None:
+        """The reference's batch size, if its own arguments set one."""
+        rule, size = recorder.current().guide.get("own_batch"), self._batch_size()
+        theirs = (_matches.get(self._key) or {}).get("batch_size")
+        return size if rule == "always" or (rule == "if-changed" and size != theirs) else None
+
+    def _entries(self) -> list[dict[str, Any]]:
+        if self._key not in _matches:
+            size = None if self._is_stream else _length(self._loader.dataset)
+            _matches[self._key] = _match(self._key, self._site, size, _shuffles(self._sampler))
+        return (_matches[self._key] or {}).get("passes", [])  # type: ignore[no-any-return]
+
+    def _entry(self, ordinal: int) -> dict[str, Any] | None:
+        entries = self._entries()
+        return entries[min(ordinal, len(entries) - 1)] if entries else None
+
+    def _listable_length(self) -> int | None:
+        length = None if self._is_stream else _length(self._sampler)
+        return length if length is not None and length * (self._batch_size() or 1) <= epochs.MOST_SAMPLES else None
+
+    def _drop(self) -> int:
+        plan, length = recorder.current().plan, self._listable_length()
+        return epochs.batches_to_drop(self._key, length) if length and plan.pinned and not plan.guided else 0
+
+    def _batch_size(self) -> int | None:
+        inner = getattr(self._sampler, "batch_sampler", self._sampler)
+        return self._loader.batch_size or getattr(inner, "batch_size", None)
+
+    def _natural_samples(self) -> int | None:
+        if self._listable_length() is None or not recorder.current().plan.pinned:
+            return None
+        return (
+            _length(self._sampler.sampler) if type(self._sampler) is data.BatchSampler else sum(map(len, self._sampler))
+        )
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None
+
+
+def _shuffles(sampler: Any, depth: int = 4) -> bool:
+    if isinstance(sampler, data.DistributedSampler):
+        return bool(sampler.shuffle)
+    if isinstance(sampler, data.RandomSampler | data.SubsetRandomSampler) or getattr(sampler, "shuffle", 0) is True:
+        return True
+    inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
+    return depth > 0 and any(_shuffles(item, depth - 1) for item in inner if item is not None)
+
+
+def _identify(loader: Any) -> tuple[str, str]:
+    """A key for the loader that is the same on every rank: where it was made, and which data set of that place."""
+    outside = [f for f in frames.outwards(sys._getframe(2)) if not f.f_code.co_filename.startswith(_TORCH_FOLDER)]
+    outside = [f for f in outside if os.path.dirname(os.path.dirname(__file__)) not in f.f_code.co_filename]
+    by_library = not outside or not frames.is_users(outside[0].f_code.co_filename)
+    identity = _last_key_of_dataset.get(id(loader.dataset)) if by_library else None  # Lightning rebuilds loaders
+    if identity is None:
+        site = f"{zlib.crc32(repr([(f.f_code.co_name, f.f_lineno) for f in outside[:3]]).encode()):08x}"
+        known = _datasets_at_site[site]
+        if id(loader.dataset) not in known:
+            known.append(id(loader.dataset))
+            _on_death(loader.dataset, _forget, id(loader.dataset))
+        identity = f"{site}.{known.index(id(loader.dataset))}", site
+    _keys[id(loader)] = _last_key_of_dataset[id(loader.dataset)] = identity
+    return identity
+
+
+def _on_death(thing: Any, callback: Any, *args: Any) -> None:
+    try:
+        weakref.finalize(thing, callback, *args)
+    except TypeError:  # a plain list: keep it alive, so that its id is never another's
+        _kept_alive.append(thing)
+
+
+_kept_alive: list[Any] = []
+
+
+def _forget(dataset: int) -> None:
+    _last_key_of_dataset.pop(dataset, None)
+    for known in _datasets_at_site.values():
+        known[:] = [0 if other == dataset else other for other in known]
+
+
+def _match(key: str, site: str, size: int | None, shuffled: bool) -> dict[str, Any] | None:
+    """The candidate's loader that this one of the reference's stands for."""
+    free = [theirs for theirs in recorder.current().guide.get("loaders", []) if theirs not in _matches.values()]
+
+    def likeness(theirs: dict[str, Any]) -> int:
+        return 8 * (theirs["key"] == key) + 4 * (theirs["dataset_size"] == size) + 2 * (theirs["site"] == site)
+
+    best = max(free, key=lambda theirs: likeness(theirs) + (theirs["shuffled"] == shuffled), default=None)
+    return best if best and (likeness(best) or best["shuffled"] == shuffled) else None
+
+
+def _live(epoch: Epoch) -> bool:
+    return not epoch.record.finished and (epoch.iterator is None or epoch.iterator() is not None)
+
+
+def _next(original: Any, iterator: Any) -> Any:
+    tap = iterator._index_sampler
+    if not isinstance(tap, Tap):
+        return original(iterator)
+    try:
+        item = original(iterator)
+    except StopIteration:
+        if tap.epoch and not tap.epoch.record.finished:
+            _finish(tap.epoch)
+        raise
+    epoch = tap.epoch
+    assert epoch is not None
+    size = epoch.sizes.popleft() if epoch.sizes else 0
+    batch = item if isinstance(item, Fetched) else Fetched(item, size)
+    result, batch.data = batch.data, None
+    epoch.iterator = epoch.iterator or weakref.ref(iterator)
+    epoch.record.batches += 1
+    epoch.samples += batch.samples
+    epoch.delivered_at = time.perf_counter()
+    epoch.unused.append(batch)
+    if isinstance(item, Fetched):
+        epoch.record.fingerprints.append(batch.fingerprints)
+        if recorder.current().plan.export:
+            recorder.current().fact("exported")
+            epoch.exported.append((batch.number, batch.samples))
+        draws.batch_delivered(batch)
+    return result
+
+
+def _finish(epoch: Epoch) -> None:
+    this = recorder.current()
+    epoch.record.finished = True
+    if not epoch.record.training and epoch.samples:
+        this.evaluated = True
+        this.fact(
+            "inference", [*this.facts.get("inference", [])[-63:], [epoch.samples, time.perf_counter() - epoch.began]]
+        )
+
+
+def consume(model_rows: int | None) -> list[Fetched]:
+    """At a backward pass: the batches that it used, one per loader, however far the script has read ahead."""
+    waiting = [epoch for epoch in _open if epoch.unused]
+    # An evaluation's batches are unused too, but its pass is over, or has delivered many at once.
+    used = [e for e in waiting if e.record.training or (_live(e) and e.record.batches <= 1024)]
+    used = used or sorted((e for e in waiting if e.record.batches <= 1024 and not in_use(e)), key=_recency)[-1:]
+    if any(epoch.record.training and not epoch.record.finished for epoch in _open):
+        used = [e for e in used if e.record.training or (_live(e) and len(e.unused) <= 2) or len(used) == 1]
+    for epoch in used:
+        if not epoch.record.training:
+            _begin_training(epoch, model_rows)
+    batches = [_as_seen(epoch, epoch.unused.popleft()) for epoch in used]
+    for epoch in [epoch for epoch in _open if not _live(epoch) and not (epoch in used and epoch.unused)]:
+        _open.remove(epoch)
+        epoch.save()
+    return batches
+
+
+def _recency(epoch: Epoch) -> float:
+    return epoch.delivered_at
+
+
+def _begin_training(epoch: Epoch, model_rows: int | None) -> None:
+    this = recorder.current()
+    epoch.record.training, epoch.record.model_rows, epoch.record.first_step = True, model_rows, this.steps
+    _trained[epoch.record.loader] += 1
+    if len({other.record.loader for other in _open if other.record.training and _live(other)}) <= 1:
+        this.epoch = sum(_trained.values()) - 1
+    if this.plan.pinned:
+        this.write(epoch.record)  # in case the rank hangs before the pass is over
+
+
+def _as_seen(epoch: Epoch, batch: Fetched) -> Fetched:
+    """Where every rank loads the global batch and keeps a slice, the slice is what counts."""
+    header, record = recorder.current().header, epoch.record
+    world = header.world if header else 1
+    if (
+        world > 1
+        and record.model_rows
+        and record.batch_size
+        and abs(record.model_rows * world - record.batch_size) < world
+    ):
+        if record.model_rows < record.batch_size:
+            batch.samples = -(-batch.samples // world)
+    return batch
+
+
+def in_use(besides: Epoch | None = None) -> bool:
+    """Whether a loader other than that of the given pass feeds the training."""
+    return any(besides is None or loader != besides.record.loader for loader in _trained)
+
+
+def is_fetching() -> bool:
+    return fetching.active
+
+
+def _save_open() -> None:
+    for epoch in _open:
+        epoch.save()
+
+
+def install() -> None:
+    def make(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        _identify(loader)
+        _on_death(loader, _keys.pop, id(loader), None)
+        batch_size.enlarge()
+
+    def index_sampler(loader: Any) -> Any:
+        return Tap(loader) if loader._auto_collation else loader.sampler
+
+    wrap(data.DataLoader, "__init__", make)
+    data.DataLoader._index_sampler = property(index_sampler)
+    wrap(dataloader._BaseDataLoaderIter, "__next__", _next)
+    wrap(fetch._MapDatasetFetcher, "fetch", fetching.fetch)
+    wrap(fetch._IterableDatasetFetcher, "fetch", fetching.fetch)
+    recorder.current().before_end.append(_save_open)
