@@ -1,0 +1,74 @@
+"""The step check as an assertion."""
+
+import os
+import shutil
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from instep.checks.causes import check_allowed
+from instep.engines.local import LocalEngine, default_ranks
+from instep.errors import InputError
+from instep.procedures.steps import check_steps
+from instep.procedures.training import Bench, check_startable
+from instep.render.terminal import as_text
+from instep.results import Result, Verdict
+from instep.setups import Setup
+from instep.store import RunFolder, write_result
+
+PathLike = str | os.PathLike[str]
+
+
+def assert_in_step(
+    script: PathLike,
+    args: Sequence[object] = (),
+    *,
+    ranks: int | None = None,
+    steps: int | None = None,
+    strict: bool = False,
+    allow: Collection[str] = (),
+    cpu: bool = False,
+    reference: PathLike | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: PathLike | None = None,
+    timeout: float | None = None,
+) -> Result:
+    """Runs `instep check` on the script, and raises AssertionError with its report unless the verdict is pass.
+
+    A relative path is looked for in the working folder, then beside the calling test. `reference` is another script
+    to compare with.
+    """
+    __tracebackhide__ = True
+    if isinstance(args, str):
+        raise InputError(f"Give the arguments as a list, such as {args.split()!r}.")
+    if (ranks is not None and ranks < 1) or (steps is not None and steps < 1):
+        raise InputError("ranks and steps must be at least 1.")
+    allowed = [allow] if isinstance(allow, str) else list(allow)
+    check_allowed(allowed)
+    folders = [Path(cwd or ".").resolve(), Path(sys._getframe(1).f_code.co_filename).resolve().parent]
+
+    def find(path: PathLike) -> Path:
+        return next((folder / path for folder in folders if (folder / path).exists()), folders[0] / path)
+
+    candidate = Setup(
+        script=find(script),
+        args=tuple(map(str, args)),
+        cwd=folders[0],
+        ranks=ranks or default_ranks(),
+        env=dict(env or {}),
+        timeout=timeout,
+    )
+    one_process = replace(candidate, ranks=1, script=find(reference or script))
+    check_startable(candidate)
+    check_startable(one_process)
+    run = RunFolder.create("pytest")
+    with LocalEngine().provision(candidate.ranks, cpu=cpu) as allocation:
+        bench = Bench(allocation, run.case(candidate.title))
+        check = check_steps(bench, candidate, one_process, steps=steps, strict=strict, allow=allowed)
+    result = Result(checks=[replace(check, case=candidate.title)])
+    if result.verdict != Verdict.PASS:
+        write_result(run.result, result)
+        raise AssertionError(f"{candidate.title} is not shown to be in step: {result.verdict}\n{as_text(result)}")
+    shutil.rmtree(run.root, ignore_errors=True)  # only a failure's logs are worth their space
+    return result
