@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from instep.baselines.file import Baseline, CaseBaseline
+from instep.baselines.traces import read_traces
 from instep.checks.full_options import FullOptions
 from instep.checks.sheet import ACCEPT
 from instep.checks.speed import Accepted
@@ -16,6 +17,7 @@ from instep.histories.frame import UNNAMED, listed, one_run
 from instep.histories.read import read_history
 from instep.histories.tracks import Counterpart, as_logged, tracks_of
 from instep.histories.training import LOSS
+from instep.trace import RankTrace
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Gate:
             return []
         commit = f", at commit {self.own.origin.commit[:12]}" if self.own.origin.commit else ""
         return [f"The baseline is run {self.own.origin.run}{commit}, in {self.path.name}."]
+
+    def traces(self) -> list[RankTrace]:
+        trace = self.own and self.own.trace
+        return read_traces(self.path.parent / trace.file, trace.sha256) if trace else []
 
     def curves(self, seeds: Sequence[pd.DataFrame]) -> Counterpart:
         if self.foreign is None:

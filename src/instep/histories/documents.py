@@ -1,5 +1,6 @@
 """Histories that are one JSON document, told apart by their shape."""
 
+from itertools import count
 from typing import Any
 
 import pandas as pd
@@ -74,12 +75,12 @@ def _megatron(document: dict[str, Any]) -> pd.DataFrame:
             continue
         values = entry["values"]
         if isinstance(values, list):
-            values = {entry["start_step"] + place * entry["step_interval"]: item for place, item in enumerate(values)}
-        ran = {float(step): float(value) for step, value in values.items() if value != "nan"}
+            values = dict(zip(count(int(entry["start_step"]), int(entry["step_interval"])), values, strict=False))
+        ran = {float(step): float(value) for step, value in values.items() if value not in ("nan", None)}
         not_run += len(values) - len(ran)
         series.append(series_of(metric, ran, ran.values()))
     last = max((one.steps.max() for one in series if len(one.steps)), default=0)
-    series += [series_of(name, [last], [item]) for name, item in document.items() if type(item) in (int, float)]
+    series += [series_of(name, [last], [bare]) for name in document if (bare := number(document[name])) is not None]
     notes = [f'{not_run} values are the text "nan", which marks a step that was not run; they were left out.']
     return tidy(series, "a file of Megatron's golden values", notes if not_run else [])
 

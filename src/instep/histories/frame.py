@@ -51,8 +51,8 @@ def grouped(metrics: Any, steps: Any, values: Any, epochs: Any = None) -> list[S
 
 
 def tidy(series: Sequence[Series], kind: str, notes: Iterable[str] = (), *, by_epoch: bool = False) -> pd.DataFrame:
-    """Runs that were appended to one file are told apart; within a run, values are sorted by step."""
-    series = [one for one in series if len(one.values)]
+    """Runs that were appended to one file are told apart; within a run, values are sorted by metric and step."""
+    series = sorted((one for one in series if len(one.values)), key=lambda one: one.metric)
     if not series:
         raise Unreadable(f"it is {kind}, but holds no values")
     steps = np.concatenate([one.steps for one in series])

@@ -105,10 +105,14 @@ def decode(content: bytes) -> str:
 
 
 def _read_text(text: str, file_name: str) -> pd.DataFrame:
-    if re.search(re.escape(records.MLPERF_MARK) + r"\{", text):
+    if records.MLPERF_MARK + '{"' in text:
         return records.read_mlperf(text)
-    if re.search(records.DLLOGGER_MARK + r"\{", text):
+    if records.DLLOGGER_MARK + '{"' in text:
         return records.read_dllogger(text)
+    if text.startswith(
+        ("```", "//")
+    ):  # pasted from a chat, or given a comment; blanked so that lines keep their numbers
+        text = re.sub(r"(?m)^(```|//).*", "", text)
     if not re.match(r'\s*(\{\s*["\'}]|\[\s*([{\[\]"]|[-\d.eE]+\s*[,\]]\s*($|[-\dNn])))', text):
         return read_table(text, file_name)
     if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):

@@ -15,6 +15,7 @@ from instep.errors import InputError, MachineError
 from instep.probe.plan import Plan
 from instep.procedures import full, provenance
 from instep.procedures.outcomes import Outcome
+from instep.procedures.restarts import check_reload, check_resume
 from instep.procedures.secrets import conceal, conceal_logs
 from instep.procedures.training import Bench, Running, check_startable
 from instep.procedures.verdicts import apply_expected_failure, explain_parity
@@ -81,7 +82,17 @@ def _steps(trial: Trial) -> Callable[[], CheckResult]:
     assert options
     candidate, *others = (replace(side, args=(*side.args, *options.args)) for side in case.sides)
     limits: dict[str, Any] = {"steps": options.steps, "strict": options.strict, "allow": case.allow}
+    if case.full.baseline:
+        from instep.procedures.baselines import check_steps_with_baseline
+
+        return partial(check_steps_with_baseline, trial.bench, candidate, next(iter(others), None), case.full, **limits)
     return lambda: check_steps(trial.bench, candidate, others[0], **limits)
+
+
+def _resume(trial: Trial) -> Callable[[], CheckResult]:
+    options = trial.case.checks.resume
+    assert options
+    return partial(check_resume, trial.bench, trial.case.candidate, args=options.args, after=options.after)
 
 
 def _from_histories(name: str, trial: Trial) -> Callable[[], CheckResult]:
@@ -94,6 +105,8 @@ _CHECKS: dict[str, Callable[[Trial], Callable[[], CheckResult]]] = {
     "parity": partial(_from_histories, "parity"),
     "accuracy": partial(_from_histories, "accuracy"),
     "speed": partial(_from_histories, "speed"),
+    "resume": _resume,
+    "reload": lambda trial: partial(check_reload, trial.bench, trial.case.candidate),
 }
 
 

@@ -52,6 +52,9 @@ def _curves(metric: str, curves: list[Curve]) -> Plot:
         lines += axes.plot(steps, values, "--" if number % 2 else "-", marker="o" if len(steps) < 30 else "", ms=3)
     axes.legend(lines, [_label(curve.label) for curve in curves], frameon=False)
     axes.set(title=_label(metric))
+    for step, mark in curves[0].marks.items():
+        axes.axvline(step - 0.5, color="C3", linestyle="--", linewidth=1)
+        axes.text(step, 0.98, _label(mark), transform=axes.get_xaxis_transform(), rotation=90, va="top", color="C3")
     if paired:
         with np.errstate(invalid="ignore"):
             gap = np.abs(np.subtract(curves[0].values, curves[1].values))
@@ -59,10 +62,10 @@ def _curves(metric: str, curves: list[Curve]) -> Plot:
         beside.plot(*_thinned(curves[0].steps, gap.tolist()), ".", color="0.3", ms=4)
         beside.set(title="absolute gap", ylim=(0, None))
     for each in figure.axes:
-        each.set_xlabel("step")
+        each.set_xlabel(curves[0].axis)
         each.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
         each.spines[["top", "right"]].set_visible(False)
-    return Plot(f"{metric} by step", as_uri(figure))
+    return Plot(f"{metric} by {curves[0].axis}", as_uri(figure))
 
 
 def _thinned(steps: list[float], values: list[float]) -> tuple[list[float], list[float]]:
