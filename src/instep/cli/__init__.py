@@ -17,6 +17,7 @@ COMMANDS = {
     "trend": "Show each metric over a suite's past runs, and where its level changed.",
     "init": "Write a suite for a script.",
     "up": "Start a Prefect server and worker that run a suite every night.",
+    "doctor": "Show devices and versions, and prove that ranks can reach each other.",
 }
 
 

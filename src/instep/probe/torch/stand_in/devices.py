@@ -12,7 +12,7 @@ from instep.probe import frames, recorder
 
 CPU = torch.device("cpu")
 Device = torch.device
-_FRAMEWORKS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers")
+_FRAMEWORKS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers", "instep")
 _noted: set[str] = set()
 
 

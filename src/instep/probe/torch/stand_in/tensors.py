@@ -13,7 +13,7 @@ import torch
 from instep.probe.hooks import wrap
 from instep.probe.sandbox import redirect
 from instep.probe.torch.patches import patch
-from instep.probe.torch.stand_in.devices import CPU, Device, is_the_scripts, note, on_cpu
+from instep.probe.torch.stand_in.devices import is_the_scripts, note, on_cpu
 
 _SHAPED = ["empty", "full", "ones", "zeros", "rand", "randn", "randint"]
 _FACTORIES = [*_SHAPED, *(f"{name}_like" for name in _SHAPED)]
@@ -23,7 +23,7 @@ _FACTORIES += [f"{name}_window" for name in ("bartlett", "blackman", "hamming", 
 _FACTORIES += [f"sparse_{name}_tensor" for name in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
 _METHODS = ["new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros"]
 _TYPED = ["Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"]
-_DEVICE_FROM_A_VALUE = re.compile(r"""\.device\(\s*(?!f?["'])""")
+_NEEDS_A_STAND_IN = {"device": r"""\.device\((?!f?["'])""", "Generator": r"\.Generator\((?!\))"}
 
 
 def _factory(original: Any) -> Any:
@@ -90,30 +90,36 @@ def _optimizer_group(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -
         optimizer.param_groups[-1]["capturable"] = False
 
 
-def _number_devices() -> None:
-    """A build without CUDA refuses `torch.device(0)`, and the class can't be patched or, for torch's sake, replaced.
+def _numbered(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A build without CUDA refuses `torch.device(0)`."""
+    return original("cuda", args[0]) if len(args) == 1 and type(args[0]) is int else original(*args, **kwargs)
 
-    So it is served by the module's `__getattr__`, and only a line of the script that may pass a number gets another.
+
+def _stand_in_for_classes() -> None:
+    """These classes can't be patched, and torch tests for them by identity, so they can't be replaced either.
+
+    The module's `__getattr__` serves them, and only a line of the script that may need a stand-in gets one.
     """
-
-    def numbered(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return original("cuda", args[0]) if len(args) == 1 and type(args[0]) is int else original(*args, **kwargs)
+    real = {name: getattr(torch, name) for name in _NEEDS_A_STAND_IN}
+    arounds = {"device": _numbered, "Generator": _device(0, "device")}
+    stand_ins = {name: redirect.class_like(real[name], around) for name, around in arounds.items()}
+    fallback = torch.__getattr__
 
     @functools.cache
-    def may_pass_a_number(filename: str, line: int) -> bool:
-        return bool(_DEVICE_FROM_A_VALUE.search(linecache.getline(filename, line)))
-
-    lenient, fallback = redirect.class_like(Device, numbered), torch.__getattr__
+    def needed(name: str, filename: str, line: int) -> bool:
+        return bool(re.search(_NEEDS_A_STAND_IN[name], linecache.getline(filename, line)))
 
     def find(name: str) -> Any:
-        if name != "device":
+        if name not in real:
             return fallback(name)
         caller = sys._getframe(1)
-        ours = is_the_scripts(caller) and may_pass_a_number(caller.f_code.co_filename, caller.f_lineno)
-        return lenient if ours else Device
+        return (
+            stand_ins if is_the_scripts(caller) and needed(name, caller.f_code.co_filename, caller.f_lineno) else real
+        )[name]
 
     torch.__getattr__ = find
-    del torch.device
+    for name in real:
+        delattr(torch, name)
 
 
 def install() -> None:
@@ -143,19 +149,4 @@ def install() -> None:
         0, lambda _: None, lambda storage, saved_on: storage if on_cpu(saved_on) != saved_on else None
     )
     redirect.patch("safetensors:safe_open", _device(2, "device"))
-    _stand_in_for_generators()
-    if not torch.backends.cuda.is_built():
-        _number_devices()
-
-
-def _stand_in_for_generators() -> None:
-    original = torch.Generator
-
-    class Kind(type(original)):  # type: ignore[misc]
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, original)
-
-        def __call__(cls, device: Any = CPU) -> Any:
-            return original(on_cpu(device))
-
-    torch.Generator = Kind("Generator", (original,), {"__module__": "torch"})
+    _stand_in_for_classes()

@@ -1,0 +1,80 @@
+"""The preflight's script: each rank tries the collectives, and writes down what it got.
+
+python -m instep.probe.proof [FRAMEWORK]
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import platform
+import sys
+from typing import Any
+
+from instep.probe import recorder
+from instep.probe.layout import write_whole
+
+
+def _with_torch(gpu: bool) -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpu else torch.device("cpu")
+    versions = {"torch": torch.__version__}
+    if gpu:
+        torch.cuda.set_device(device)
+        versions |= {"CUDA": torch.version.cuda, "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+    dist.init_process_group("nccl" if gpu else "gloo")
+    ones, rank = torch.ones(1, device=device), torch.tensor([float(dist.get_rank())], device=device)
+    gathered = [torch.empty_like(rank) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, rank)
+    dist.all_reduce(ones)
+    dist.all_reduce(rank)
+    results = {"sum": ones.item(), "mean": rank.item() / len(gathered), "gather": [each.item() for each in gathered]}
+    dist.destroy_process_group()
+    return {
+        "versions": versions,
+        "over": "NCCL" if gpu else "gloo",
+        "members": int(os.environ["WORLD_SIZE"]),
+        **results,
+    }
+
+
+def _with_tensorflow(gpu: bool) -> dict[str, Any]:
+    """Among one node's devices: between nodes TensorFlow would open a port to everyone."""
+    if int(os.environ["LOCAL_RANK"]):
+        return {}
+    import tensorflow as tf
+
+    members = int(os.environ["LOCAL_WORLD_SIZE"])
+    if not gpu:
+        processor = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(processor, [tf.config.LogicalDeviceConfiguration()] * members)
+    strategy = tf.distribute.MirroredStrategy([f"{'GPU' if gpu else 'CPU'}:{index}" for index in range(members)])
+    ones = strategy.experimental_distribute_values_from_function(lambda _: tf.ones([1]))
+    ranks = strategy.experimental_distribute_values_from_function(
+        lambda replica: tf.constant([float(replica.replica_id_in_sync_group)])
+    )
+    return {
+        "versions": {"tensorflow": tf.__version__},
+        "over": "MirroredStrategy",
+        "members": members,
+        "sum": float(strategy.reduce("sum", ones, axis=None)[0]),
+        "mean": float(strategy.reduce("mean", ranks, axis=None)[0]),
+        "gather": strategy.gather(ranks, axis=0).numpy().tolist(),
+    }
+
+
+def main(wanted: str = "torch") -> None:
+    plan = recorder.current().plan
+    provers = {"torch": _with_torch, "tensorflow": _with_tensorflow}
+    present = [name for name in (wanted, *provers) if importlib.util.find_spec(name)]
+    found = provers[present[0]](plan.gpu) if present else {}
+    found["versions"] = {"Python": platform.python_version(), **found.get("versions", {})}
+    found["node"] = os.environ.get("SLURMD_NODENAME") or platform.node()
+    write_whole(plan.files.message("proof", os.environ["RANK"]), json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

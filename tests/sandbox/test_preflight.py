@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import pytest
+
+from instep.cli import main
+from instep.errors import MachineError
+from instep.procedures.preflight import judge
+
+
+def proofs(**changes):
+    right = {"versions": {"torch": "2"}, "over": "gloo", "members": 2, "sum": 2, "mean": 0.5, "gather": [0, 1]}
+    return {0: {**right, "node": "a"}, 1: {**right, "node": "b", **changes}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"sum": 1}, "rank 1 .b., a sum of ones over gloo gave 1, not 2"),
+        ({"mean": float("nan")}, "the mean of the ranks over gloo gave nan, not 0.5"),
+        ({"gather": [1, 0]}, r"gave \[1, 0\], not \[0, 1\]"),
+    ],
+)
+def test_a_wrong_collective_is_named(changes, words):
+    with pytest.raises(MachineError, match=words):
+        judge(proofs(**changes), 2)
+
+
+def test_a_rank_without_an_answer_fails_and_differing_versions_show():
+    with pytest.raises(MachineError, match="Rank 2 left no answer"):
+        judge(proofs(), 3)
+    assert "Versions differ. On b: torch 3" in judge(proofs(versions={"torch": "3"}), 2)
+
+
+def test_doctor_proves_the_collectives_on_real_ranks(capsys, instep_home):
+    assert main(["doctor", "--cpu", "--ranks", "3", "--framework", "torch"]) == 0
+    output = capsys.readouterr().out
+    assert "Collectives over gloo: a sum of ones is 3, the mean of the ranks is 1, a gather comes in" in output
+    assert "3 ranks on CPU processes with gloo" in output and ", torch 2." in output
+    assert not list(instep_home.rglob("*.log"))
+
+
+@pytest.mark.slow
+def test_doctor_proves_tensorflows_collectives(capsys):
+    assert main(["doctor", "--cpu", "--framework", "tensorflow"]) == 0
+    assert "Collectives over MirroredStrategy: a sum of ones is 2" in capsys.readouterr().out
+
+
+def test_doctor_does_not_pass_an_interpreter_without_a_framework(tmp_path, capsys):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    assert main(["doctor", "--cpu", "--python", str(tmp_path / "bare/bin/python")]) == 3
+    assert "neither torch nor TensorFlow" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arguments", [["--python", "/no/python"], ["--ranks", "0"], ["no-such-suite.yaml"]])
+def test_doctor_refuses_wrong_usage(arguments, capsys):
+    assert main(["doctor", *arguments]) == 2
+    assert "Traceback" not in capsys.readouterr().err
