@@ -99,6 +99,7 @@ def _run(run: Run, case: Case) -> Outcome:
         progress=progress,
         cancelled=run.stopped.is_set,
         perform=perform,
+        proofs={} if run.on_cluster else run.proofs,  # on a cluster, each case may get other nodes
     )
     return run_case(case, run.folder.case(case.name), site)
 

@@ -14,6 +14,7 @@ from prefect.blocks.core import Block
 from prefect.runtime import flow_run
 
 from instep import store
+from instep.baselines.trends import trend_checks
 from instep.probe.layout import write_whole
 from instep.procedures import past
 from instep.procedures.outcomes import Outcome
@@ -23,7 +24,7 @@ from instep.render.html import as_html
 from instep.render.junit import as_junit
 from instep.render.notice import Notice, notice_of
 from instep.render.words import label, printable, tally
-from instep.results import Result
+from instep.results import CheckResult, Result
 from instep.tasks.cases import as_task
 from instep.tasks.progress import say
 
@@ -48,7 +49,9 @@ def conclude(run: Run) -> Result:
     settings, folder = run.suite.settings, run.folder
     run.about["flow_run"] = flow_run.id
     _attempt(run, "publish", "publish verdicts", lambda: _verdict_table(run.result()))
-    _attempt(run, "publish", "publish report", lambda: _report(run))
+    trends: list[CheckResult] = []
+    _attempt(run, "publish", "publish trends", lambda: trends.extend(_trends(run.suite.name)))
+    _attempt(run, "publish", "publish report", lambda: _report(run, trends))
     if notice := notice_of(run.result(), flow_run.ui_url):
         for block in settings.notify:
             _attempt(run, "publish", f"publish notice to {block}", partial(_notify, block, notice))
@@ -81,8 +84,16 @@ def _verdict_table(result: Result) -> None:
     create_table_artifact(rows, key=_key(result.about["suite"], "verdicts"), description=description)
 
 
-def _report(run: Run) -> None:
-    write_whole(run.folder.report, as_html(run.result()))
+def _trends(suite: str) -> list[CheckResult]:
+    if trends := trend_checks(suite):
+        changes = sum(len(trend.findings) for trend in trends)
+        description = f"Trends. Changes of level: {changes}."
+        create_markdown_artifact(markdown.trends_page(trends), key=_key(suite, "trends"), description=description)
+    return trends
+
+
+def _report(run: Run, trends: list[CheckResult]) -> None:
+    write_whole(run.folder.report, as_html(run.result(), trends))
     run.about["report"] = str(run.folder.report)
     say(f"report: {run.folder.report}")
 

@@ -162,11 +162,17 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
     ):
         page = browser.new_page()
         page.route(lambda url: not url.startswith(team.ui), lambda route: route.abort())
-        page.set_default_timeout(180_000)
-        page.goto(f"{team.ui}/runs/flow-run/{run}?tab=Artifacts")
-        expect(page.get_by_text("FAIL: flaky")).to_be_visible(timeout=180_000)
+        page.set_default_timeout(40_000)
+        page.goto(f"{team.ui}/v2/runs/flow-run/{run}")
+        page.get_by_role("tablist").get_by_text("Artifacts").click()
+        expect(page.get_by_text("FAIL: flaky").first).to_be_visible(timeout=40_000)
+        page.get_by_text("FAIL: flaky").first.click()
+        expect(page.get_by_role("cell", name="val_accuracy", exact=True)).to_be_visible(timeout=40_000)
+        page.wait_for_function("document.querySelector('img[alt*=val_accuracy]')?.naturalWidth > 0")
+        page.go_back()
+        page.locator("button[aria-haspopup=menu]").first.click()
+        page.get_by_role("menuitem", name="Retry").click()
         page.get_by_role("button", name="Retry").click()
-        page.get_by_role("button", name="Retry").last.click()
         assert team.ending(run, attempt=2) == "Completed"
 
     result = team.result(run)

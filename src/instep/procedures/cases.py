@@ -13,7 +13,8 @@ from instep.engines.base import Engine
 from instep.engines.local import LocalEngine
 from instep.errors import InputError, MachineError
 from instep.probe.plan import Plan
-from instep.procedures import full, provenance
+from instep.procedures import full, preflight, provenance
+from instep.procedures.baselines import check_steps_with_baseline
 from instep.procedures.outcomes import Outcome
 from instep.procedures.restarts import check_reload, check_resume
 from instep.procedures.secrets import conceal, conceal_logs
@@ -49,6 +50,7 @@ class Site:
     progress: Callable[[str], None] = lambda _: None
     cancelled: Callable[[], bool] = lambda: False
     perform: Perform = directly
+    proofs: dict[object, list[str]] | None = None  # what preflights have proved so far. None: make none
 
 
 @dataclass
@@ -76,17 +78,12 @@ class Trial:
 
 
 def _steps(trial: Trial) -> Callable[[], CheckResult]:
-    from instep.procedures.steps import check_steps
-
     case, options = trial.case, trial.case.checks.steps
     assert options
     candidate, *others = (replace(side, args=(*side.args, *options.args)) for side in case.sides)
     limits: dict[str, Any] = {"steps": options.steps, "strict": options.strict, "allow": case.allow}
-    if case.full.baseline:
-        from instep.procedures.baselines import check_steps_with_baseline
-
-        return partial(check_steps_with_baseline, trial.bench, candidate, next(iter(others), None), case.full, **limits)
-    return lambda: check_steps(trial.bench, candidate, others[0], **limits)
+    reference = others[0] if others else None
+    return partial(check_steps_with_baseline, trial.bench, candidate, reference, case.full, **limits)
 
 
 def _resume(trial: Trial) -> Callable[[], CheckResult]:
@@ -162,6 +159,8 @@ def _attempt(case: Case, folder: CaseFolder, site: Site, outcome: Outcome) -> No
         outcome.about["devices"] = provenance.of_devices(allocation.devices)
         bench = _RememberingBench(allocation, folder, site.progress, site.cancelled)
         held.callback(bench.tidy)
+        if site.proofs is not None and case.ranks > 1:
+            outcome.about["preflight"] = _preflight(case, bench, site, site.proofs)
         trial = Trial(case, bench, site.perform)
         for name in _unjudged(case, outcome):
             try:
@@ -171,6 +170,22 @@ def _attempt(case: Case, folder: CaseFolder, site: Site, outcome: Outcome) -> No
             except Exception as error:  # the other checks can still be judged
                 outcome.checks.append(_broke(name, error))
         outcome.about["versions"] = provenance.of_frameworks((each.name, each.files) for each in bench.trained)
+
+
+def _preflight(case: Case, bench: Bench, site: Site, proofs: dict[object, list[str]]) -> list[str]:
+    """A proof costs an import of the framework, so cases on the same ranks and software share one."""
+    setup = max(case.sides, key=lambda side: side.ranks)
+    key = (setup.python, preflight.framework_of(setup), tuple(bench.allocation.slots))
+
+    def prove() -> list[str]:
+        lines = preflight.prove(bench, setup)
+        for line in lines:
+            site.progress(line)
+        return lines
+
+    if key not in proofs:
+        proofs[key] = site.perform("preflight", "collectives", prove)
+    return proofs[key]
 
 
 @dataclass

@@ -68,7 +68,7 @@ def of_frameworks(trained: Iterable[tuple[str, TrainingFolder]]) -> dict[str, di
     versions: dict[str, dict[str, str]] = {}
     for name, files in trained:
         side = "reference" if "reference" in name else "candidate"
-        if side not in versions and (traces := files.traces()):
+        if name != "preflight" and side not in versions and (traces := files.traces()):
             versions[side] = traces[0].header.versions
     return versions
 

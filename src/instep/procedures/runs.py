@@ -13,7 +13,8 @@ from typing import Any
 
 from instep.engines import hardware
 from instep.engines.base import Engine
-from instep.engines.local import LocalEngine, count_gpus
+from instep.engines.choice import engine_for
+from instep.engines.local import count_gpus
 from instep.errors import InputError, MachineError
 from instep.procedures import past, provenance
 from instep.procedures.cases import check_ready, not_started
@@ -50,6 +51,7 @@ class Run:
         self.folder = again[0] if again else RunFolder.create(suite.name, mark)
         self.outcomes: dict[str, Outcome] = {}
         self.stopped = threading.Event()
+        self.proofs: dict[object, list[str]] = {}
         self.remarks: list[str] = []
         self.about = provenance.of_suite(suite) | {"run": self.folder.id, "attempt": attempt, "started": _now()}
         self._before = past.last_verdicts(suite.name, [case.name for case in suite.cases], before=self.folder)
@@ -68,14 +70,20 @@ class Run:
             os.close(descriptor)
 
     @property
+    def on_cluster(self) -> bool:
+        return self.suite.settings.engine.kind != "local"
+
+    @property
     def cpu(self) -> bool:
         return self.suite.settings.engine.cpu
 
     def engine(self, progress: Callable[[str], None]) -> Engine:
-        return LocalEngine(cancelled=self.stopped.is_set, progress=progress)
+        return engine_for(self.suite.settings.engine, cancelled=self.stopped.is_set, progress=progress)
 
     def batches(self) -> list[tuple[list[Case], int]]:
         """The cases in the order in which they run, and how many of each batch may run at once."""
+        if self.on_cluster:  # each job gets cores and GPUs of its own
+            return [(self.suite.cases, MAX_SIDE_BY_SIDE)]
         timed = [case for case in self.suite.cases if case.checks.speed]
         others = [case for case in self.suite.cases if not case.checks.speed]
         ranks = [case.ranks for case in others] or [1]

@@ -3,15 +3,19 @@
 import re
 from collections.abc import Sequence
 
-from instep.render.plots import plots_of
+from instep.render.plots import Plot, plots_of
 from instep.render.words import describe, in_order, label, printable
 from instep.results import CheckResult, worst
 
+MAX_PLOT_BYTES = 1_500_000  # in one page of trends
+
+# An underscore inside a word starts nothing, and is common in names: it stays bare, so that the source reads well.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|^[-+]|:(?=//)|(?<=www)\.")
+
 
 def text(words: str) -> str:
-    """Users' words, with every character that could start markup written as an entity."""
-    line = " ".join(printable(words).split())
-    return re.sub(r"[\\`*_\[\]<>|&~#!$@]|^[-+]|:(?=//)|(?<=www)\.", lambda match: f"&#{ord(match[0])};", line)
+    """Users' words on one line, with a backslash before whatever could start markup. Prefect doesn't read entities."""
+    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(words).split()))
 
 
 def verbatim(lines: str) -> str:
@@ -27,17 +31,31 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def case_page(name: str, checks: list[CheckResult], remarks: Sequence[str] = ()) -> str:
     """One case: each check's findings, its figures beside their limits, and its plots."""
     parts = [f"# {worst(check.verdict for check in checks).upper()}: {text(name)}", *map(text, remarks)]
-    for check in checks:
-        parts += [f"## {text(check.check)}: {label(check)}", text(check.summary)]
-        for finding in in_order(check.findings):
-            headline, *rest = describe(finding)
-            parts += [f"**{text(headline)}**", _bullets(rest)]
-        if check.figures:
-            rows = [(figure.name, figure.observed, figure.limit, figure.verdict) for figure in check.figures]
-            parts.append(table(("Figure", "Observed", "Limit", "Verdict"), rows))
-        parts += [f"![{text(plot.caption)}]({plot.uri})\n\n*{text(plot.caption)}*" for plot in plots_of(check)]
-        parts += [_bullets(check.details), verbatim(check.log) if check.log.strip() else ""]
-    return "\n\n".join(part for part in parts if part) + "\n"
+    parts += [_section(f"{check.check}: {label(check)}", check, plots_of(check)) for check in checks]
+    return "\n\n".join(parts) + "\n"
+
+
+def trends_page(trends: Sequence[CheckResult]) -> str:
+    """Cases whose level changed come first, as only the first plots fit into an artifact."""
+    parts, room = ["# Trends"], MAX_PLOT_BYTES
+    for trend in sorted(trends, key=lambda trend: not trend.findings):
+        plots = plots_of(trend) if room > 0 else []
+        room -= sum(len(plot.uri) for plot in plots)
+        parts.append(_section(trend.case, trend, plots))
+    return "\n\n".join([*parts, "The run's report.html has every plot." if room <= 0 else ""])
+
+
+def _section(heading: str, check: CheckResult, plots: list[Plot]) -> str:
+    parts = [f"## {text(heading)}", text(check.summary)]
+    for finding in in_order(check.findings):
+        headline, *rest = describe(finding)
+        parts += [f"**{text(headline)}**", _bullets(rest)]
+    if check.figures:
+        rows = [(figure.name, figure.observed, figure.limit, figure.verdict) for figure in check.figures]
+        parts.append(table(("Figure", "Observed", "Limit", "Verdict"), rows))
+    parts += [f"![{text(plot.caption)}]({plot.uri})\n\n*{text(plot.caption)}*" for plot in plots]
+    parts += [_bullets(check.details), verbatim(check.log) if check.log.strip() else ""]
+    return "\n\n".join(filter(None, parts))
 
 
 def _bullets(lines: Sequence[str]) -> str:

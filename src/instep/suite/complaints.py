@@ -46,14 +46,16 @@ def explain(error: ValidationError, model: type[BaseModel], document: Document) 
 
 def suggestion(word: str, known: list[str]) -> str:
     close = difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1)
-    return f"Did you mean `{close[0]}`?" if close else f"It takes: {', '.join(known)}."
+    return f"Did you mean `{close[0]}`?" if close else f"It takes: {', '.join(known) or 'none'}."
 
 
 def _sentence(problem: ErrorDetails, place: Place, model: type[BaseModel]) -> str:
     kind, subject = problem["type"], _subject(place)
     if kind == "extra_forbidden":
         key = str(place[-1])
-        advice = "Put a space after the colon." if ":" in key else suggestion(key, _keys_at(model, place[:-1]))
+        known = _keys_at(model, place[:-1])
+        advice = "Put a space after the colon." if ":" in key else suggestion(key, known)
+        advice = "It belongs to another `kind`." if key in known else advice
         return f"{_subject(place[:-1])} has no key `{key}`. {advice}"
     if kind == "missing":
         return f"{_subject(place[:-1])} needs `{place[-1]}`."

@@ -59,9 +59,10 @@ def load_suite(suite: str | Path) -> Suite:
         settings = SuiteFile.model_validate({key: item for key, item in document.data.items() if key[:2] != "x-"})
     except ValidationError as error:
         raise InputError(explain(error, SuiteFile, document)) from None
-    if settings.require_gpus and getattr(settings.engine, "cpu", False):
+    if settings.require_gpus and settings.engine.cpu:
         raise InputError(document.complain(("require_gpus",), "`require_gpus` contradicts the engine's `cpu`."))
-    ranks = default_ranks()
+    engine = settings.engine
+    ranks = max(2, (engine.nodes or 1) * (engine.gpus_per_node or 1)) if engine.kind == "slurm" else default_ranks()
     cases: dict[str, Case] = {}
     for index, entry in enumerate(settings.cases):
         try:

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from instep.checks.causes import check_allowed
 from instep.checks.limits import Accuracy, BaselineFile, HistoryFile, Options, Parity, Positive, Seeds, SpeedLimits
+from instep.engines.slurm_options import SlurmOptions
 
 MAX_RANKS = 4096
 
@@ -77,6 +78,15 @@ class StepOptions(Section):
     args: Words = ()  # added on both sides, for this check alone
 
 
+class ResumeOptions(Section):
+    args: Words = ()  # added for a restart
+    after: Annotated[int, Field(ge=0)] = 0  # steps before which no checkpoint is restarted from
+
+
+class ReloadOptions(Section):
+    """It has none."""
+
+
 class Checks(Options):
     """A field for each check. `procedures.cases` says what runs it."""
 
@@ -84,6 +94,8 @@ class Checks(Options):
     parity: Parity | None = None
     accuracy: Accuracy | None = None
     speed: SpeedLimits | None = None
+    resume: ResumeOptions | None = None
+    reload: ReloadOptions | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -229,7 +241,7 @@ class LocalOptions(Section):
 
 class SuiteFile(Section):
     name: Name | None = None  # None: the file's
-    engine: LocalOptions = LocalOptions()
+    engine: LocalOptions | SlurmOptions = LocalOptions()
     cases: Annotated[list[CaseEntry], Field(min_length=1)]
     schedule: Schedule = Schedule()
     notify: Annotated[tuple[Annotated[str, AfterValidator(_block_slug)], ...], BeforeValidator(_listed)] = ()
@@ -240,4 +252,9 @@ class SuiteFile(Section):
     @field_validator("engine", mode="before")
     @classmethod
     def _from_kind(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
+        """Picks the model here: a union would report each mistake once for every kind."""
+        section = {"kind": value} if isinstance(value, str) else value
+        kind = section.get("kind", "local") if isinstance(section, dict) else "local"
+        if kind not in ("local", "slurm"):
+            raise ValueError(f"must be of kind local or slurm, not `{kind}`")
+        return (SlurmOptions if kind == "slurm" else LocalOptions).model_validate(section)
