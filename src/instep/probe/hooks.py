@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
@@ -39,7 +40,15 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__spec__.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
+        # Collecting garbage takes half of the time of torch's import, and finds next to none.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self._loader.exec_module(module)
+        finally:
+            if collecting:
+                gc.freeze()
+                gc.enable()
         name = module.__spec__.name
         for callback in _waiting.pop(name, []):
             callback(sys.modules.get(name, module))

@@ -34,6 +34,7 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
     slots = allocation.slots[: setup.ranks]
     port = allocation.free_port(slots[0].node)
     fields = {"{ranks}": str(setup.ranks), "{port}": str(port), "{output}": str(plan.files.output)}
+    fields["{seed}"] = str(setup.seed)
 
     def fill(text: str) -> str:
         for placeholder, value in fields.items():

@@ -1,6 +1,7 @@
 """One training, from its start to its last process's end."""
 
 import json
+import re
 import secrets
 import tempfile
 import time
@@ -24,6 +25,7 @@ __all__ = ["Bench", "Running", "broken", "check_startable"]
 
 _FULL_RUN = Plan()
 _PROGRESS_SECONDS = 10.0
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|memory runs out|MemoryError|ResourceExhausted")
 
 
 @dataclass
@@ -130,7 +132,7 @@ def broken(check: str, side: str, training: Training) -> CheckResult:
         summary = f"{training.setup.title}: the {side}'s ranks diverge"
         return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[finding], details=[where])
     details = [where]
-    if (side == "reference" and "out of memory" in (training.message + training.log).lower().replace("_", " ")) or (side == "reference" and "can't allocate memory" in training.log):
+    if side == "reference" and _OUT_OF_MEMORY.search(training.message + training.log):
         details.insert(0, _TOO_BIG)
     summary = f"The {side} ({training.setup.title}) broke. {training.message}"
     return CheckResult(check=check, verdict=Verdict.ERROR, summary=summary, log=training.log, details=details)

@@ -310,14 +310,9 @@ def _as_seen(epoch: Epoch, batch: Fetched) -> Fetched:
     """Where every rank loads the global batch and keeps a slice, the slice is what counts."""
     header, record = recorder.current().header, epoch.record
     world = header.world if header else 1
-    if (
-        world > 1
-        and record.model_rows
-        and record.batch_size
-        and abs(record.model_rows * world - record.batch_size) < world
-    ):
-        if record.model_rows < record.batch_size:
-            batch.samples = -(-batch.samples // world)
+    seen, loaded = record.model_rows or 0, record.batch_size or 0
+    if 0 < seen < loaded and abs(seen * world - loaded) < world:
+        batch.samples = -(-batch.samples // world)
     return batch
 
 

@@ -1,0 +1,185 @@
+"""The corpus: scripts with the outcome that each must get. `python tests/corpus/score.py` runs them all."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from instep.procedures.steps import check_steps
+from instep.procedures.training import Bench
+from instep.setups import Setup
+from instep.store import CaseFolder
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+@dataclass(frozen=True)
+class Case:
+    command: str
+    verdict: str = "pass"
+    faults: tuple = ()  # (cause, stage, first step), in the order of the report
+    notes: tuple = ()  # causes that must be among the notes
+    ranks: int = 2
+    steps: int | None = None
+    cold: bool = False  # needs processes that start from nothing, or imports more than torch
+
+    @property
+    def id(self):
+        return f"{self.command} x{self.ranks}"
+
+    def run(self, allocation, folder):
+        script, *args = self.command.split()
+        place = {"script": SCRIPTS / script, "args": tuple(args), "cwd": SCRIPTS, "timeout": 600}
+        bench = Bench(allocation, CaseFolder(folder))
+        return check_steps(bench, Setup(**place, ranks=self.ranks), Setup(**place, ranks=1), steps=self.steps)
+
+    def mistakes(self, result):
+        faults = tuple((f.cause, f.stage, f.step) for f in result.findings if f.severity == "fault")
+        notes = {finding.cause for finding in result.findings if finding.severity == "note"}
+        wrong = [f"verdict {result.verdict}"] * (result.verdict != self.verdict)
+        wrong += [f"faults {faults}"] * (faults != self.faults)
+        return wrong + [f"no note {cause}" for cause in self.notes if cause not in notes]
+
+
+def healthy(command, *notes, **more):
+    return Case(command, notes=notes, **more)
+
+
+def faulty(command, *faults, **more):
+    return Case(command, "fail", tuple(zip(faults[::3], faults[1::3], faults[2::3], strict=True)), **more)
+
+
+def undecided(command, cause, **more):
+    return Case(command, "inconclusive", notes=(cause,), **more)
+
+
+CASES = [
+    healthy("classifier.py"),
+    healthy("classifier.py --samples 250", "padded-samples", ranks=3),
+    healthy("classifier.py --samples 250 --with drop-last", ranks=4),
+    healthy("classifier.py --samples 1000000"),
+    healthy("classifier.py --batch-size 48 --with global-batch", ranks=3),
+    healthy("classifier.py --accumulate 4 --with divided-accumulation no-sync"),
+    healthy("classifier.py --accumulate 3 --samples 4000 --with no-sync", steps=12),
+    healthy("classifier.py --accumulate 16 --batch-size 2 --samples 4000", steps=9),
+    healthy("classifier.py --with shuffle-when-alone unseeded"),
+    healthy("classifier.py --with summed-loss schedule-by-samples"),
+    healthy("classifier.py --model dropout", "same-randomness"),
+    healthy("classifier.py --model convnet --with channels-last", "batchnorm-per-rank"),
+    healthy("classifier.py --model convnet --accumulate 2 --with divided-accumulation"),
+    healthy("classifier.py --model convnet --with sync-batchnorm"),
+    healthy("classifier.py --model resnet --optimizer sgd", steps=20),
+    healthy("classifier.py --model deep"),
+    healthy("classifier.py --with augmentation"),
+    healthy("classifier.py --workers 2 --with augmentation"),
+    healthy("classifier.py --with scaled-rate", "lr-scaled"),
+    healthy("classifier.py --samples 245 --with uneven-last-batch", "unequal-weighting"),
+    healthy("classifier.py --with autocast"),
+    healthy("classifier.py --with bfloat16-weights"),
+    healthy("classifier.py --with autocast scaler clipping"),
+    healthy("classifier.py --with frozen zero-init unused"),
+    healthy("classifier.py --with running-centre clamp"),
+    healthy("classifier.py --optimizer slow-sgd"),
+    healthy("classifier.py --optimizer muon"),
+    healthy("classifier.py --optimizer zero"),
+    healthy("classifier.py --with by-hand clipping"),
+    healthy("classifier.py --with fsdp clipping"),
+    healthy("classifier.py --with fsdp", ranks=3),
+    healthy("classifier.py --model dropout --with compile", cold=True),
+    healthy("classifier.py --model convnet --with compile", cold=True),
+    healthy("classifier.py --with inductor", cold=True),
+    healthy("language_model.py"),
+    healthy("language_model.py --sparse"),
+    healthy("language_model.py --masked"),
+    healthy("no_loader.py slice batchnorm"),
+    healthy("no_loader.py per-rank", ranks=3),
+    healthy("no_loader.py random"),
+    healthy("no_loader.py literal"),
+    healthy("no_loader.py numpy"),
+    healthy("no_loader.py accumulated", ranks=3),
+    healthy("own_data.py stream"),
+    healthy("own_data.py stream-in-blocks"),
+    healthy("own_data.py subset"),
+    healthy("own_data.py made-per-rank"),
+    healthy("own_data.py sliced"),
+    healthy("generative.py vae"),
+    healthy("generative.py vae same-seed", "same-randomness"),
+    healthy("generative.py gan"),
+    healthy("generative.py contrastive"),
+    healthy("evaluated.py exact 21", "metric-not-reduced"),
+    healthy("evaluated.py exact 601"),
+    healthy("evaluated.py sampler 600"),
+    healthy("evaluated.py on-rank-0 21"),
+    healthy("evaluated.py mean-of-batches 22"),
+    healthy("spawned.py", cold=True),
+    healthy("spawned.py one-by-one", cold=True),
+    healthy("with_lightning.py", cold=True),
+    healthy("with_accelerate.py", cold=True),
+    healthy("with_trainer.py", cold=True),
+    healthy("with_trainer.py lora", cold=True),
+    faulty("classifier.py --with unseeded by-hand", "ranks-start-apart", "init", 0),
+    faulty("classifier.py --fault seed-by-world", "start-differs", "init", 0),
+    faulty("classifier.py --fault no-sampler", "not-sharded", "data", 0),
+    faulty("classifier.py --with unseeded --fault no-sampler", "not-sharded", "data", 0),
+    faulty("own_data.py stream-ignores-rank", "not-sharded", "data", 0),
+    faulty("no_loader.py whole", "not-sharded", "data", 0),
+    faulty("classifier.py --fault seed-by-rank", "shards-overlap", "data", 0),
+    faulty("own_data.py stream-ignores-workers", "shards-overlap", "data", 0),
+    faulty("classifier.py --fault sharded-twice", "samples-missing", "data", 0),
+    faulty("own_data.py stream-sharded-twice", "samples-missing", "data", 0),
+    faulty("with_accelerate.py sharded-twice", "samples-missing", "data", 0, cold=True),
+    faulty("classifier.py --fault no-set-epoch", "same-order-every-epoch", "data", 8),
+    faulty("classifier.py --samples 1000000 --fault no-set-epoch", "same-order-every-epoch", "data", 10),
+    faulty("generative.py local-negatives", "loss-differs", "loss", 0),
+    faulty("classifier.py --fault penalty-per-rank", "loss-differs", "loss", 0),
+    faulty("classifier.py --model dropout --fault eval-mode-on-rank-0", "loss-differs", "loss", 8),
+    faulty("classifier.py --fault bypass", "gradients-not-synced", "gradient", 0),
+    faulty("classifier.py --fault swapped", "gradients-not-synced", "gradient", 0),
+    faulty("classifier.py --fault always-no-sync", "gradients-not-synced", "gradient", 0),
+    faulty("spawned.py bypass", "gradients-not-synced", "gradient", 0, cold=True),
+    faulty("classifier.py --with clipping --fault times-world", "gradient-scale", "gradient", 0),
+    faulty("classifier.py --with by-hand --fault sum-not-mean", "gradient-scale", "gradient", 0, ranks=3),
+    faulty(
+        "classifier.py --accumulate 4 --with divided-accumulation --fault accumulation-twice",
+        "gradient-scale",
+        "gradient",
+        0,
+    ),
+    faulty("generative.py gather-outside-autograd", "gradient-scale", "gradient", 0),
+    faulty("classifier.py --fault one-percent", "gradient-scale", "gradient", 0),
+    faulty("classifier.py --model resnet --fault one-percent", "gradient-scale", "gradient", 0, steps=10),
+    faulty("language_model.py --mean-per-rank", "unequal-weighting", "gradient", 0),
+    faulty("no_loader.py 31-and-33", "unequal-weighting", "gradient", 0),
+    faulty("no_loader.py 31-and-33 autocast", "unequal-weighting", "gradient", 0),
+    faulty("with_trainer.py mean-per-rank", "unequal-weighting", "gradient", 0, cold=True),
+    faulty("classifier.py --with by-hand --fault clip-first", "clipped-per-rank", "gradient", 0),
+    faulty("classifier.py --with by-hand --fault clip-first-by-hand", "clipped-per-rank", "gradient", 0),
+    faulty("classifier.py --with fsdp --fault clip-by-shard", "clipped-per-rank", "gradient", 0),
+    faulty("classifier.py --fault noisy-backward", "gradient-differs", "gradient", 0),
+    faulty("classifier.py --model deep --fault noisy-backward", "gradient-differs", "gradient", 0),
+    faulty("classifier.py --fault scheduler-per-rank", "schedule-differs", "lr", 1),
+    faulty("classifier.py --fault scheduler-on-rank-0", "schedule-differs", "lr", 1),
+    faulty("evaluated.py plateau 21", "schedule-differs", "lr", 12),
+    faulty("classifier.py --fault stale-optimizer", "not-updated", "update", 0),
+    faulty("classifier.py --fault decay-by-world", "update-differs", "update", 0),
+    faulty("classifier.py --fault clamp-on-rank-0", "update-differs", "update", 0),
+    faulty("classifier.py --fault running-centre", "buffer-differs", "buffer", 0),
+    faulty("evaluated.py not-reduced 20", "metric-not-reduced", "metric", 5),
+    faulty("evaluated.py reduced-and-ignored 20", "metric-not-reduced", "metric", 5),
+    faulty("with_lightning.py local", "metric-not-reduced", "metric", 10, cold=True),
+    faulty("evaluated.py sampler 21", "metric-differs", "metric", 5),
+    faulty("evaluated.py sampler 601", "metric-differs", "metric", 5),
+    faulty("with_accelerate.py padding-counted", "metric-differs", "metric", 5, cold=True),
+    faulty("classifier.py --fault stop-on-rank-0", "ranks-diverge", "control", 8),
+    faulty("classifier.py --fault barrier-on-rank-1", "ranks-diverge", "control", 8),
+    faulty("classifier.py --samples 993 --fault uneven-shards --epochs 2", "ranks-diverge", "control", 22),
+    faulty("classifier.py --fault nan", "not-finite", "loss", 3),
+    faulty(
+        "classifier.py --fault bypass times-world scheduler-per-rank no-set-epoch",
+        *("gradients-not-synced", "gradient", 0, "gradient-scale", "gradient", 0),
+        *("schedule-differs", "lr", 1, "same-order-every-epoch", "data", 8),
+    ),
+    undecided("no_loader.py fixed", "data-differs"),
+    undecided("generative.py random-slopes", "data-differs"),
+    undecided("classifier.py --fault zero-loss", "nothing-learned"),
+    undecided("classifier.py --epochs 0", "nothing-learned"),
+    undecided("classifier.py --optimizer lbfgs", "unsupported"),
+]
