@@ -16,6 +16,9 @@ from instep.setups import Setup
 from instep.store import CaseFolder
 from instep.trace import read_rank
 
+# test_writes.py needs the standard library alone, so it can be tried under any version that users train with.
+PYTHON = os.environ.get("INSTEP_TEST_PYTHON", sys.executable)
+
 # The recorder writes nothing until a process declares itself a rank.
 AS_A_RANK = """
 import atexit
@@ -60,7 +63,7 @@ class Project:
         script = self.base / "script.py"
         script.write_text(AS_A_RANK + textwrap.dedent(code))
         done = subprocess.run(
-            [sys.executable, script], cwd=self.root, env=environment, capture_output=True, text=True, timeout=600
+            [PYTHON, script], cwd=self.root, env=environment, capture_output=True, text=True, timeout=600
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

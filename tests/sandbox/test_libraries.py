@@ -81,7 +81,8 @@ def test_numpy_h5py_arrow_sqlite_and_tokenizers(project):
             assert os.path.exists(tokenizer.model.save(at or ".")[0])
         with sqlite3.connect("study.db") as database:
             database.execute("insert into trials values (2)")
-        assert sqlite3.connect("file:study.db?mode=ro", uri=True).execute("select * from trials").fetchall() == [(1,), (2,)]
+        database = sqlite3.connect("file:study.db?mode=ro", uri=True)
+        assert database.execute("select * from trials").fetchall() == [(1,), (2,)]
     """)
 
 

@@ -46,6 +46,11 @@ assert start.elapsed_time(end) >= 0
 mean = torch.tensor(float(rank), device=rank)
 dist.all_reduce(mean, dist.ReduceOp.AVG, dist.new_group(backend="nccl"))
 assert mean == 0.5
+stacked = torch.empty(2, 3, device="cuda")
+dist.all_gather_into_tensor(stacked, torch.full((3,), float(rank)))
+assert stacked[:, 0].tolist() == [0, 1]
+with torch.random.fork_rng(devices=[rank]):
+    torch.cuda.manual_seed_all(0)
 torch.save(mean, f"{rank}.pt")
 dist.barrier(device_ids=[rank])
 for where in (device, "cuda", {"cpu": f"cuda:{rank}"}, lambda storage, _: storage.cuda(rank)):
@@ -105,7 +110,7 @@ model = fully_shard(nn.Linear(4, 4).cuda(), mesh=dist.device_mesh.init_device_me
 model(torch.ones(2, 4, device="cuda")).sum().backward()
 torch.optim.SGD(model.parameters()).step()
 
-@torch.compile(backend="aot_eager", fullgraph=True)
+@torch.compile(fullgraph=True)
 def compiled(x):
     with torch.autocast("cuda", dtype=torch.bfloat16):
         square = x[None] @ torch.eye(3, device=torch.device(x.device.type))
@@ -114,6 +119,7 @@ def compiled(x):
 for _ in range(12):
     square, shift = compiled(torch.ones(3))
 assert shift.tolist() == [2, 3, 4] and square.dtype == torch.bfloat16
+assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 """
     )
     assert controls(training)

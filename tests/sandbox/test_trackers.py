@@ -131,7 +131,7 @@ def test_the_trainer_and_accelerate_with_trackers_and_pushes(train, listener):
         trainer.train()
         trainer.push_to_hub()
         model.push_to_hub("me/model")
-        hf.GPT2LMHeadModel.from_pretrained("out/checkpoint-2")
+        hf.GPT2LMHeadModel.from_pretrained("out/checkpoint-2", device_map={"": 0})
 
         accelerator = accelerate.Accelerator(log_with=["tensorboard", "wandb"], project_dir="logs")
         accelerator.init_trackers("real")

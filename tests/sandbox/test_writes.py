@@ -5,7 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from instep.engines.local import LocalEngine
 from instep.probe.sandbox.commands import guards
+from instep.procedures.escapes import escaped_writes
+from instep.procedures.training import Bench
+from instep.setups import Setup
+from instep.store import CaseFolder
 
 
 def test_the_view_behaves_like_real_files_and_the_real_ones_stay(project, tmp_path):
@@ -126,3 +131,25 @@ def test_commands_find_written_files_and_their_redirections_are_caught(project):
         subprocess.run("ls", shell=True, cwd="run", check=True)
     """)
     assert output == "old\na > b\nnew\nmy file\n"
+
+
+def test_git_finds_the_repository_from_a_folder_that_only_the_view_holds(project):
+    subprocess.run(["git", "init", "-q", project.root], check=True)
+    output = project.run_harmlessly("""
+        import os, subprocess
+        os.makedirs("outputs/today")
+        os.chdir("outputs/today")
+        subprocess.run(["git", "rev-parse", "--show-toplevel"], check=True)
+    """)
+    assert output == f"{project.root}\n"
+
+
+@pytest.mark.parametrize("escapes", [False, True])
+def test_a_write_that_can_not_be_caught_is_reported(project, escapes):
+    project.add({"results/best.txt": "old"})
+    line = 'rm -r results; python -c \'open("model", "w")\'' + "; echo new > log.txt" * escapes
+    with LocalEngine().provision(1, cpu=True) as allocation:
+        setup = Setup(command=("sh", "-c", line), cwd=project.root, ranks=1)
+        training = Bench(allocation, CaseFolder(project.base / "case")).train("candidate", setup)
+    assert training.ok and sorted(project.state()) == ["log.txt"] * escapes + ["results", "results/best.txt"]
+    assert [line.rpartition(": ")[2] for line in escaped_writes(training)] == ["log.txt."] * escapes

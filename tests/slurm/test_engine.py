@@ -138,7 +138,8 @@ from pathlib import Path
 from instep.engines.slurm import SlurmEngine, SlurmOptions
 from instep.procedures.training import Bench, CaseFolder, Setup
 with SlurmEngine(SlurmOptions(nodes=2, sbatch={["--hold"] * queued})).provision(2) as allocation:
-    Bench(allocation, CaseFolder(Path.cwd())).train("candidate", Setup(script=Path("train.py"), cwd=Path.cwd(), ranks=2))
+    setup = Setup(script=Path("train.py"), cwd=Path.cwd(), ranks=2)
+    Bench(allocation, CaseFolder(Path.cwd())).train("candidate", setup)
 """
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as instep:
         try:

@@ -123,7 +123,7 @@ class SlurmEngine:
             allocation = SlurmAllocation(job, nodes)
             hosts = [slurm_batch.address_of(node["name"]) for node in nodes]
             places = [(node, local) for node, count in enumerate(counts) for local in range(count)]
-            gpus = [{} if bare else nodes[node]["gpus"][local] for node, local in places]
+            gpus: list[Any] = [{} if bare else nodes[node]["gpus"][local] for node, local in places]
             allocation.slots = [
                 Slot(node, hosts[node], gpu.get("entry"), self.options.cpus_per_rank)
                 for (node, _), gpu in zip(places, gpus, strict=True)

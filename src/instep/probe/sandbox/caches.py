@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
+from pathlib import Path
 from typing import Any
 
 from instep.probe.hooks import when_imported, wrap
 from instep.probe.plan import Plan
 from instep.probe.sandbox.overlay import Overlay
+from instep.probe.sandbox.redirect import patch, replacing
 
 # Only folders that hold nothing else: scripts keep checkpoints elsewhere in ~/.cache, and beside HF_HOME's caches.
 _UNDER = {
@@ -68,13 +71,13 @@ def keep_downloads(overlay: Overlay) -> None:
     """What a known downloader adds to a folder of the script's choice, such as ./data, is added for real."""
 
     def download(call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if overlay.created is not None:
+        if (thread := threading.get_ident()) in overlay.created:
             return call(*args, **kwargs)
-        created = overlay.created = []
+        overlay.created[thread] = []
         try:
             result = call(*args, **kwargs)
         finally:
-            overlay.created = None
+            created = overlay.created.pop(thread)
         for path in created:
             with contextlib.suppress(OSError):  # a folder that can't be written only costs another download
                 overlay.publish(path)
@@ -92,5 +95,7 @@ def keep_downloads(overlay: Overlay) -> None:
 
     for module, names in _DOWNLOADERS.items():
         when_imported(module, functools.partial(watch, names))
+    real_file = replacing(0, "incomplete_path", lambda path, *_: Path(overlay.to_change(path)))
+    patch("huggingface_hub.file_download:xet_get", real_file)  # it writes in compiled code
     when_imported("huggingface_hub.constants", functools.partial(admit, "HF_HUB_CACHE"))
     when_imported("datasets.config", functools.partial(admit, "HF_DATASETS_CACHE"))

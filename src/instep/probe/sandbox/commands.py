@@ -14,7 +14,7 @@ from instep.probe.hooks import wrap
 from instep.probe.layout import write_whole
 from instep.probe.plan import PLAN_VARIABLE, Plan
 from instep.probe.sandbox.overlay import Overlay
-from instep.probe.sandbox.redirect import converted, patch
+from instep.probe.sandbox.redirect import patch
 
 TOOLS = ("rm", "rmdir", "mv", "cp", "mkdir", "touch", "ln", "tee")  # see tools.py
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate")
@@ -68,7 +68,10 @@ def install(overlay: Overlay, plan: Plan) -> None:
             elif isinstance(args, (list, tuple)):
                 args = _rewrite_words(overlay, args, cwd)
             kwargs["env"] = guarded(os.environ if kwargs.get("env") is None else kwargs["env"])
-            kwargs["cwd"] = converted(kwargs.get("cwd"), lambda path: overlay.real(overlay.locate(path)))
+            folder = overlay.locate(cwd) if kwargs.get("cwd") or _is_git(args) else None
+            while folder and not folder.lower and folder.upper and _is_git(args):  # it looks upwards for the repository
+                folder = overlay.locate(os.path.dirname(folder.path))
+            kwargs["cwd"] = folder and overlay.real(folder)
         return call(process, args, *rest, **kwargs)
 
     def system(call: Any, command: Any) -> Any:
@@ -78,6 +81,11 @@ def install(overlay: Overlay, plan: Plan) -> None:
 
     patch("subprocess:Popen.__init__", popen)
     wrap(os, "system", system)
+
+
+def _is_git(args: Any) -> bool:
+    words = args.split() if isinstance(args, str) else args
+    return isinstance(words, (list, tuple)) and bool(words) and os.path.basename(os.fsdecode(words[0])) == "git"
 
 
 def _written(overlay: Overlay, word: Any, cwd: str) -> Any:

@@ -12,6 +12,7 @@ import errno
 import os
 import posix
 import sys
+import threading
 from collections.abc import Iterable
 from stat import S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any, NamedTuple
@@ -111,7 +112,7 @@ class Overlay:
         self._removed = os.path.realpath(files.removed)
         self._straight = {self._own, *(os.path.realpath(folder) for folder in straight if folder)}
         self._folders: dict[str, int] = {}  # the lower layer's, which the training can't change
-        self.created: list[str] | None = None  # while it is a list, it collects the paths that are written
+        self.created: dict[int, list[str]] = {}  # the paths written, for each thread that has asked
 
     def let_through(self, folder: str) -> None:
         self._straight.add(self.locate(folder, missing_ok=True).path)
@@ -202,8 +203,7 @@ class Overlay:
             make_folders(target if S_ISDIR(place.lower) else target.rpartition("/")[0])
             if keep and place.lower and not S_ISDIR(place.lower):
                 _copy(place.path, target)
-        if self.created is not None:
-            self.created.append(place.path)
+        self.created.get(threading.get_ident(), []).append(place.path)
         return target
 
     def whole(self, place: Place) -> str:

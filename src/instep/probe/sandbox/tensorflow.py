@@ -102,7 +102,7 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "IsDirectory": lambda path: os.path.isdir(path),
     "GetChildren": lambda path: os.listdir(path),
     "GetMatchingFiles": lambda pattern: glob.glob(pattern),
-    "CreateDir": lambda path: os.path.isdir(path) or os.mkdir(path),
+    "CreateDir": lambda path: None if os.path.isdir(path) else os.mkdir(path),
     "RecursivelyCreateDir": lambda path: os.makedirs(path or ".", exist_ok=True),
     "DeleteFile": lambda path: os.remove(path),
     "DeleteRecursively": _remove_tree,

@@ -97,7 +97,7 @@ def admit(overlay: Overlay) -> None:
     def mlflow_store(uri: Any, *_: Any) -> Any:
         from urllib.parse import unquote
 
-        scheme, _, path = str(uri).rpartition("://")
+        scheme, path = str(uri).rpartition("://")[::2]
         if scheme in ("", "file", "sqlite"):
             overlay.let_through(unquote(path[1:] if scheme == "sqlite" else path))
             overlay.let_through("mlruns")

@@ -34,6 +34,13 @@ def _barrier(original: Any, group: Any = None, async_op: bool = False, device_id
     return original(group, async_op, **kwargs)
 
 
+def _flat(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """NCCL takes the ranks' parts stacked or joined, and gloo only joined."""
+    if len(args) > 1 and args[0].dim() != args[1].dim() and not torch.compiler.is_compiling():
+        args = (args[0].view(-1), args[1].reshape(-1), *args[2:])
+    return original(*args, **kwargs)
+
+
 def _ddp(
     original: Any, wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, *a: Any, **k: Any
 ) -> None:
@@ -96,6 +103,8 @@ def install() -> None:
         for name in ("init_process_group", "new_group"):
             wrap(owner, name, _on_gloo)
     wrap(dist, "barrier", _barrier)
+    for name in ("all_gather_into_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single"):
+        wrap(dist, name, _flat)
     answer(dist, "is_nccl_available", lambda: True)
     wrap(nn.parallel.DistributedDataParallel, "__init__", _ddp)
     nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None  # all it does is refuse

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from instep.probe.sandbox.redirect import patch
-from instep.probe.torch.stand_in.devices import note
+from instep.probe.sandbox.redirect import patch, replacing
+from instep.probe.torch.stand_in.devices import note, on_cpu
 
 _CONNECTORS = [
     "lightning.pytorch.trainer.connectors.accelerator_connector:_AcceleratorConnector",
@@ -37,7 +37,12 @@ def _training_arguments(original: Any, arguments: Any) -> Any:
     return original(arguments)
 
 
+def _device_map(devices: Any, *_: Any) -> Any:
+    return {name: on_cpu(device) for name, device in devices.items()} if isinstance(devices, dict) else on_cpu(devices)
+
+
 def install() -> None:
     for connector in _CONNECTORS:
         patch(f"{connector}.__init__", _lightning)
     patch("transformers.training_args:TrainingArguments.__post_init__", _training_arguments)
+    patch("transformers.modeling_utils:check_and_set_device_map", replacing(0, "device_map", _device_map))

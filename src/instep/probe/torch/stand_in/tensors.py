@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from instep.probe.hooks import wrap
+from instep.probe.hooks import when_imported, wrap
 from instep.probe.sandbox import redirect
 from instep.probe.torch.patches import patch
 from instep.probe.torch.stand_in.devices import is_the_scripts, note, on_cpu
@@ -31,8 +31,7 @@ def _factory(original: Any) -> Any:
         if kwargs:
             if "device" in kwargs:
                 kwargs["device"] = on_cpu(kwargs["device"])
-            if "pin_memory" in kwargs:
-                del kwargs["pin_memory"]
+            kwargs.pop("pin_memory", None)
         return original(*args, **kwargs)
 
     return make
@@ -133,6 +132,7 @@ def install() -> None:
         patch(owner, "to", _mover)
     for owner in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
         patch(owner, "cuda", _stay)
+    when_imported("torch._subclasses.functional_tensor", lambda module: patch(module.FunctionalTensor, "cuda", _stay))
     patch(torch.Tensor, "pin_memory", _stay)
     patch(torch.Tensor, "record_stream", lambda _: lambda *_, **__: None)
     patch(torch.amp.autocast_mode.autocast, "__init__", _autocast)
@@ -141,6 +141,7 @@ def install() -> None:
     wrap(torch.Tensor, "type", redirect.replacing(1, "dtype", _cpu_type))
     wrap(torch, "set_default_tensor_type", redirect.replacing(0, "t", _cpu_type))
     wrap(contexts.DeviceContext, "__init__", _device(1, "device"))
+    wrap(torch.random, "fork_rng", redirect.replacing(0, "devices", lambda *_: []))
     wrap(torch.amp.GradScaler, "__init__", _scaler)
     wrap(torch.optim.Optimizer, "add_param_group", _optimizer_group)
     for owner in (torch, torch.jit):
