@@ -43,6 +43,7 @@ class Speed(_Entry):
     ranks: int
     batch_size: int
     throughput: float = Field(gt=0)
+    plain_throughput: float | None = Field(None, gt=0)  # with whatever disturbed the runs left in
     inference: float | None = Field(None, gt=0)
     memory: int | None = Field(None, gt=0)
     repeats: int = 1

@@ -79,9 +79,8 @@ class Gate:
         for speed in self.own.speed:
             if speed.cell == (hardware, timing.ranks, timing.batch_size):
                 note = f"The baseline's speed is from run {speed.run}, on {hardware}."
-                return Accepted(
-                    throughput=speed.throughput, inference=speed.inference, memory=speed.memory, notes=[note]
-                )
+                figures = speed.model_dump(include={"throughput", "plain_throughput", "inference", "memory"})
+                return Accepted(**figures, notes=[note])
         if self.own.speed and all(speed.hardware != hardware for speed in self.own.speed):
             others = listed(dict.fromkeys(speed.hardware for speed in self.own.speed))
             problem = f"The baseline's speeds belong to other hardware ({others}); this is {hardware}."

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from instep.errors import InputError
-from instep.trace import Fact, RankTrace, read_rank, to_line
+from instep.trace import Fact, RankTrace, Record, read_rank, to_line
 
 MAX_BYTES = 1 << 30  # unpacked
 
@@ -18,8 +18,8 @@ def packed(traces: Sequence[RankTrace]) -> bytes:
     lines = []
     for trace in traces:
         facts = (Fact(name, value) for name, value in trace.facts.items())
-        records = (trace.header, *facts, *trace.passes, *trace.steps, *trace.logged, *filter(None, [trace.end]))
-        lines += [*map(to_line, records), "\n"]
+        records: list[Record | None] = [trace.header, *facts, *trace.passes, *trace.steps, *trace.logged, trace.end]
+        lines += [*(to_line(record) for record in records if record), "\n"]
     return gzip.compress("".join(lines).encode(), mtime=0)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 
 import numpy as np
 from scipy.special import stdtr
@@ -81,7 +82,7 @@ def _check_length(sheet: Sheet, metric: str, ours: Track, theirs: Track, other: 
 def _check_finals(
     sheet: Sheet, metric: str, ours: Track, theirs: Track, other: str, limit: AccuracyLimit, better: Better
 ) -> None:
-    name, mean, their_mean = f"{metric} against the {other}", np.mean(ours.finals), np.mean(theirs.finals)
+    name, mean, their_mean = f"{metric} against the {other}", fmean(ours.finals), fmean(theirs.finals)
     observed = f"{_described(ours)} against {_described(theirs)}"
     allowed, limits = 0.0, []
     if limit.margin is not None:

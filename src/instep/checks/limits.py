@@ -109,7 +109,7 @@ class SpeedLimits(Options):
     memory_margin: Fraction | None = None
     # How it is measured.
     warmup: Count | None = None  # steps left out; None: the first tenth
-    max_repeats: Annotated[Count, Field(ge=1, le=1000)] = 20  # runs of each side
+    max_repeats: Annotated[Count, Field(ge=1, le=1000)] = 30  # runs of each side
     budget: Positive = 600  # seconds that repeats may take
 
     @property

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from instep.checks.curves import suggest_accepting
+from instep.checks.curves import LARGE_GAIN, suggest_accepting
 from instep.checks.limits import SpeedLimits
 from instep.checks.sheet import Sheet, counted, percent
-from instep.checks.timing import CONFIDENCE, MIN_TIMED_STEPS, Interval, Timing, plain_step_seconds, step_seconds
+from instep.checks.timing import MIN_TIMED_STEPS, Estimate, Timing, plain_step_seconds, step_seconds
 from instep.histories.frame import Floats
 from instep.results import CheckResult
 
 NOISY = "noisy"
 MIN_INFERENCE_SECONDS = 0.2  # shorter evaluations time the clock, and are judged only where asked
-ALWAYS_SLOW = 10  # this many repeats in a row beyond the limit, hiccups included, are no accident
+ALWAYS_SLOW = 12  # this many repeats in a row beyond the limit, stalls included, are no accident
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Accepted:
     """A baseline's figures for this hardware, rank count and batch size, or why it has none."""
 
     throughput: float | None = None
+    plain_throughput: float | None = None
     inference: float | None = None
     memory: float | None = None
     absent: str = ""
@@ -42,9 +44,9 @@ def check_speed(
     if theirs:
         _against_reference(sheet, limits, ours, theirs)
     if limits.min_throughput is not None and _counts_samples(sheet, ours):
-        _gate(sheet, "throughput", _rate, limits.min_throughput, *_throughputs(ours), floor=True)
-    if limits.min_inference_throughput is not None and (rates := _inference(sheet, ours)) is not None:
-        _gate(sheet, "inference throughput", _rate, limits.min_inference_throughput, rates, floor=True)
+        _gate(sheet, "throughput", _rate, limits.min_throughput, throughput(ours), plain_throughputs(ours), floor=True)
+    if limits.min_inference_throughput is not None and (rate := _inference(sheet, ours)):
+        _gate(sheet, "inference throughput", _rate, limits.min_inference_throughput, rate, floor=True)
     if limits.max_memory is not None:
         _gate_memory(sheet, "peak memory", ours, limits.max_memory)
     if accepted:
@@ -59,48 +61,59 @@ def is_unclear(result: CheckResult) -> bool:
     return NOISY in causes and all(finding.severity != "fault" for finding in result.findings)
 
 
-def throughput(repeats: Sequence[Timing]) -> float:
-    return Interval.of(_throughputs(repeats)[0]).middle
+def throughput(repeats: Sequence[Timing]) -> Estimate:
+    """Steps stand in for samples that the probe couldn't count."""
+    return (repeats[0].samples or 1.0) / Estimate.of_times(step_seconds(repeats))
 
 
-def _throughputs(repeats: Sequence[Timing]) -> tuple[Floats, Floats]:
-    """Without the machine's hiccups, and with them. Steps stand in for samples that the probe couldn't count."""
-    samples = np.array([repeat.samples or 1.0 for repeat in repeats])
-    return samples / step_seconds(repeats), samples / plain_step_seconds(repeats)
+def plain_throughputs(repeats: Sequence[Timing]) -> Floats:
+    """Each repeat's, with whatever disturbed it left in."""
+    return (repeats[0].samples or 1.0) / plain_step_seconds(repeats)
+
+
+def inference_throughput(repeats: Sequence[Timing]) -> Estimate | None:
+    times = [1 / repeat.inference for repeat in repeats if repeat.inference]
+    return 1 / Estimate.of_times(times) if len(times) == len(repeats) else None
 
 
 def _against_reference(sheet: Sheet, limits: SpeedLimits, ours: Sequence[Timing], theirs: Sequence[Timing]) -> None:
-    ratio, plain = (their / our for our, their in zip(_throughputs(ours), _throughputs(theirs), strict=True))
-    if not (ours[0].samples and theirs[0].samples):
-        ratio, plain = (measure(ours) / measure(theirs) for measure in (step_seconds, plain_step_seconds))
+    batches = theirs[0].samples / ours[0].samples if ours[0].samples and theirs[0].samples else 1.0
+    ratio = Estimate.of_times(step_seconds(ours)) / Estimate.of_times(step_seconds(theirs)) * batches
+    plain = plain_step_seconds(ours) / plain_step_seconds(theirs) * batches
     if limits.max_slowdown is not None:
         _gate(sheet, "slowdown", lambda times: percent(times - 1, "+"), 1 + limits.max_slowdown, ratio, plain, less=1)
     if limits.min_efficiency is not None:
         share = theirs[0].ranks / ours[0].ranks
         _gate(sheet, "scaling efficiency", percent, limits.min_efficiency, share / ratio, share / plain, floor=True)
     if (extra := limits.max_extra_seconds_per_epoch) is not None:
-        our_epochs, their_epochs = (
-            step_seconds(side) * side[0].steps_per_epoch + [repeat.pause for repeat in side] for side in (ours, theirs)
+        our_epoch, their_epoch = (
+            Estimate.of_times(step_seconds(side) * side[0].steps_per_epoch + [repeat.pause for repeat in side])
+            for side in (ours, theirs)
         )
-        usual = float(np.median(their_epochs))
-        epochs = our_epochs / their_epochs * usual
-        _gate(sheet, "extra time per epoch", lambda time: f"{time - usual:+.3g} s", usual + extra, epochs, less=usual)
+        usual = their_epoch.value
+        epoch = our_epoch / their_epoch * usual
+        _gate(sheet, "extra time per epoch", lambda time: f"{time - usual:+.3g} s", usual + extra, epoch, less=usual)
 
 
 def _against_baseline(sheet: Sheet, limits: SpeedLimits, ours: Sequence[Timing], accepted: Accepted) -> None:
     cell = f"{counted(ours[0].ranks, 'rank')}, batch {ours[0].batch_size}"
     sheet.details += accepted.notes
     if accepted.absent or not accepted.throughput:
-        sheet.undecided(f"throughput, {cell}", _rate(throughput(ours)), "no baseline", "no-baseline", accepted.absent)
+        sheet.undecided(
+            f"throughput, {cell}", _rate(throughput(ours).value), "no baseline", "no-baseline", accepted.absent
+        )
         return
-    _gate_rate(sheet, f"throughput, {cell}", accepted.throughput, limits.margin, *_throughputs(ours))
+    plain = None
+    if accepted.plain_throughput:  # each is held against its own kind
+        plain = plain_throughputs(ours) * accepted.throughput / accepted.plain_throughput
+    _gate_rate(sheet, f"throughput, {cell}", accepted.throughput, limits.margin, throughput(ours), plain)
     asked = limits.inference_margin is not None
     if asked and not accepted.inference:
         _not_accepted(sheet, "inference throughput")
     elif accepted.inference and (asked or not 0 < ours[0].inference_seconds < MIN_INFERENCE_SECONDS):
-        if (rates := _inference(sheet, ours)) is not None:
+        if rate := _inference(sheet, ours):
             margin = limits.margin if limits.inference_margin is None else limits.inference_margin
-            _gate_rate(sheet, "inference throughput", accepted.inference, margin, rates)
+            _gate_rate(sheet, "inference throughput", accepted.inference, margin, rate)
     elif accepted.inference:
         sheet.details.append("Evaluation is too brief to time well. Set inference_margin to judge it all the same.")
     if accepted.memory:
@@ -115,10 +128,14 @@ def _not_accepted(sheet: Sheet, name: str) -> None:
     sheet.undecided(name, "not in the baseline", "", "no-baseline", message, metric=name, hint=hint)
 
 
-def _gate_rate(sheet: Sheet, name: str, base: float, margin: float, rates: Floats, plain: Floats | None = None) -> None:
+def _gate_rate(
+    sheet: Sheet, name: str, base: float, margin: float, rate: Estimate, plain: Floats | None = None
+) -> None:
     why = f" ({percent(margin)} below the baseline's {_rate(base)})"
-    _gate(sheet, name, _rate, base * (1 - margin), rates, plain, floor=True, why=why)
-    suggest_accepting(sheet, name, "baseline", 1 - Interval.of(rates).low / base, margin)
+    # The baseline ran on another day, so stalls may be those of a busier machine: they leave a doubt, and fail nothing.
+    _gate(sheet, name, _rate, base * (1 - margin), rate, plain, floor=True, why=why, stalls_fail=False)
+    if rate.interval[0] > base * (1 + max(margin, LARGE_GAIN)):
+        suggest_accepting(sheet, name, "baseline", 1 - rate.value / base, margin)
 
 
 def _gate(
@@ -126,35 +143,39 @@ def _gate(
     name: str,
     show: Callable[[float], str],
     limit: float,
-    values: Floats,
+    figure: Estimate,
     plain: Floats | None = None,
     *,
     floor: bool = False,
     less: float = 0.0,
     why: str = "",
+    stalls_fail: bool = True,
 ) -> None:
-    """Judges a positive figure by its interval over the repeats. Users know it as that figure minus `less`.
+    """Judges a positive figure by its interval. Users know it as that figure minus `less`.
 
-    `plain` is the figure with the hiccups left in. If that is beyond the limit every time, they are the script's.
+    `plain` is each repeat's figure with its stalls left in. If that is beyond the limit every time, they may be the
+    script's own, at steps that differ from run to run.
     """
     way = -1 if floor else 1
-    interval = Interval.of(values)
-    best, worst = (interval.high, interval.low) if floor else (interval.low, interval.high)
-    stalls = plain is not None and bool((way * (plain - limit) > 0).all())
+    value, (low, high) = figure.value, figure.interval
+    best, worst = (high, low) if floor else (low, high)
     fails = way * (best - limit) > 0
-    if plain is not None and stalls and not fails and len(plain) >= ALWAYS_SLOW:
-        interval, fails = Interval.of(plain), True
+    stalls = plain is not None and bool((way * (plain - limit) > 0).all())
+    if plain is not None and stalls and stalls_fail and not fails and len(plain) >= ALWAYS_SLOW:
+        value, low, high, fails = float(np.median(plain)), plain.min(), plain.max(), True
+        sheet.details.append(f"The {name} includes stalls that came at other steps in each repeat, but in every one.")
     bound = f"{'at least' if floor else 'at most'} {show(limit)}{why}"
-    row = name, f"{show(interval.middle)} ({show(interval.low)} to {show(interval.high)})", bound
-    about = {"metric": name, "observed": interval.middle - less, "limit": limit - less}
+    row = name, f"{show(value)} ({show(low)} to {show(high)})", bound
+    about: dict[str, Any] = {"metric": name, "observed": value - less, "limit": limit - less}
+    within = way * (worst - limit) <= 0
     if fails:
-        sheet.failed(*row, "speed", f"The {name} is {show(interval.middle)}, and should be {bound}.", **about)
-    elif way * (worst - limit) <= 0 and not stalls:
+        sheet.failed(*row, "speed", f"The {name} is {show(value)}, and should be {bound}.", **about)
+    elif within and not stalls:
         sheet.passed(*row)
     else:
-        message = f"The {name} can't be told from its limit after {counted(len(values), 'repeat')}."
+        problem = "is within its limit only without the stalls seen in" if within else "can't be told from its limit in"
         hint = "Raise max_repeats and budget, time more steps, use a quieter machine, or widen the limit."
-        sheet.undecided(*row, NOISY, message, hint=hint, **about)
+        sheet.undecided(*row, NOISY, f"The {name} {problem} {counted(figure.repeats, 'repeat')}.", hint=hint, **about)
 
 
 def _gate_memory(sheet: Sheet, name: str, ours: Sequence[Timing], limit: float) -> None:
@@ -170,12 +191,11 @@ def _gate_memory(sheet: Sheet, name: str, ours: Sequence[Timing], limit: float) 
         sheet.failed(*row, "memory", message, metric="peak memory", observed=peak, limit=float(limit))
 
 
-def _inference(sheet: Sheet, ours: Sequence[Timing]) -> Floats | None:
-    if all(timing.inference for timing in ours):
-        return np.array([timing.inference for timing in ours])
-    message = "The script ran no evaluation that instep could time."
-    sheet.undecided("inference throughput", "not measured", "", "missing-metric", message)
-    return None
+def _inference(sheet: Sheet, ours: Sequence[Timing]) -> Estimate | None:
+    if (rate := inference_throughput(ours)) is None:
+        message = "The script ran no evaluation that instep could time."
+        sheet.undecided("inference throughput", "not measured", "", "missing-metric", message)
+    return rate
 
 
 def _counts_samples(sheet: Sheet, ours: Sequence[Timing]) -> bool:
@@ -186,9 +206,9 @@ def _counts_samples(sheet: Sheet, ours: Sequence[Timing]) -> bool:
 
 
 def _method(ours: Sequence[Timing], theirs: Sequence[Timing]) -> str:
-    times = [f"{Interval.of(step_seconds(side)).middle * 1000:.3g} ms" for side in (ours, theirs) if side]
+    times = [f"{Estimate.of_times(step_seconds(side)).value * 1000:.3g} ms" for side in (ours, theirs) if side]
     runs = f"{counted(len(ours), 'run')}{' of each side, interleaved' if theirs else ''}"
-    interval = f"{CONFIDENCE:.0%} intervals" if len(ours) > 1 else "a factor of two either way, as it is one run"
+    interval = "the interval over the runs" if len(ours) > 1 else "a factor of two either way, as it is one run"
     return (
         f"A step takes {' and in the reference '.join(times)}: {counted(len(ours[0].seconds), 'step')} timed after "
         f"{ours[0].warmup} of warm-up, in {runs}. In brackets: {interval}."

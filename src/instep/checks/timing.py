@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import stdtrit
@@ -14,8 +14,9 @@ from instep.setups import Training
 from instep.trace import RankTrace
 
 MIN_TIMED_STEPS = 3
-CONFIDENCE = 0.95
-PRIOR_NOISE = 0.04  # counts as one more repeat, so that two or three that agree by luck don't settle anything
+FASTEST = 0.05  # the quantile of a run's step times that gives its pace
+ENOUGH_REPEATS = 5
+PRIOR_NOISE = 0.03  # counts as one more repeat, so that two or three that agree by luck don't settle anything
 LONE_RUN_FACTOR = 2.0  # how far off a single run is taken to be, at most
 
 
@@ -82,17 +83,17 @@ def _inference(traces: Sequence[RankTrace]) -> tuple[float | None, float]:
 
 
 def step_seconds(repeats: Sequence[Timing]) -> Floats:
-    """Each repeat's time per step, without the machine's hiccups.
+    """Each repeat's time per step, as far as it can be freed of what else the machine was doing.
 
-    A median ignores a step that another process held up, but also a stall of the script's own in every tenth step.
-    Repeats tell them apart, as only the second kind strikes the same steps each time. So each median is scaled by
-    how far the steps are from it in all the repeats alike. For a single run that gives its mean.
+    Other work only ever adds time, so a run's fastest steps show its own pace. They miss the script's own slow steps,
+    such as a stall in every tenth. Repeats tell the two apart, as only the second kind strikes the same steps each
+    time. So the pace is scaled by the unevenness that all repeats share. For a single run that gives its mean.
     """
-    medians = np.array([np.median(repeat.seconds) for repeat in repeats])
     shared = min(len(repeat.seconds) for repeat in repeats)
-    relative = np.array([repeat.seconds[:shared] for repeat in repeats]) / medians[:, None]
-    seconds: Floats = medians * np.clip(1.0, relative.min(axis=0), relative.max(axis=0)).mean()
-    return seconds
+    seconds = np.maximum([repeat.seconds[:shared] for repeat in repeats], 1e-9)
+    relative = seconds / np.median(seconds, axis=1, keepdims=True)
+    profile = np.clip(1.0, relative.min(axis=0), relative.max(axis=0))
+    return np.asarray(np.quantile(seconds, FASTEST, axis=1) * profile.mean() / np.quantile(profile, FASTEST))
 
 
 def plain_step_seconds(repeats: Sequence[Timing]) -> Floats:
@@ -100,20 +101,37 @@ def plain_step_seconds(repeats: Sequence[Timing]) -> Floats:
 
 
 @dataclass(frozen=True)
-class Interval:
-    middle: float
-    low: float
-    high: float
+class Estimate:
+    """A positive figure, with the variance of its logarithm."""
+
+    value: float
+    variance: float
+    repeats: int
 
     @classmethod
-    def of(cls, values: Sequence[float] | Floats) -> "Interval":
-        """Yuen's interval for the logarithms' trimmed mean: one wild repeat in five neither moves nor widens it."""
-        logs = np.sort(np.log(values))
-        trim = len(logs) // 5
-        kept = logs[trim : len(logs) - trim]
-        if len(logs) == 1:
-            reach = math.log(LONE_RUN_FACTOR)
-        else:
-            squares = np.clip(logs, kept[0], kept[-1]).var() * len(logs) + PRIOR_NOISE**2
-            reach = stdtrit(len(kept), (1 + CONFIDENCE) / 2) * math.sqrt(squares) / len(kept)
-        return cls(*(math.exp(kept.mean() + way * reach) for way in (0, -1, 1)))
+    def of_times(cls, seconds: Sequence[float] | Floats) -> "Estimate":
+        """The mean of the fastest repeats. It is less sure the more they differ, and the more the others do."""
+        logs = np.sort(np.log(seconds))
+        fastest = logs[: _counted(len(logs))]
+        variance = (fastest.var() + PRIOR_NOISE**2 / len(fastest)) / len(fastest) + logs.var() / len(logs) ** 2
+        return cls(math.exp(fastest.mean()), float(variance), len(logs))
+
+    def __truediv__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value / other.value, self.variance + other.variance, min(self.repeats, other.repeats))
+
+    def __rtruediv__(self, number: float) -> "Estimate":
+        return replace(self, value=number / self.value)
+
+    def __mul__(self, number: float) -> "Estimate":
+        return replace(self, value=self.value * number)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        reach = stdtrit(_counted(self.repeats), 0.975) * math.sqrt(self.variance) if self.repeats > 1 else 0.0
+        if self.repeats < ENOUGH_REPEATS:  # so few may all have met the same disturbance
+            reach = max(reach, math.log(LONE_RUN_FACTOR) / self.repeats)
+        return self.value * math.exp(-reach), self.value * math.exp(reach)
+
+
+def _counted(repeats: int) -> int:
+    return min(repeats, max(3, math.ceil(repeats / 5)))

@@ -107,7 +107,7 @@ def _fill_steps(series: Series, place: Callable[[int], str] | None) -> None:
     elif missing.any() and place:
         raise Unreadable(f"{place(int(series.rows[missing][0]))} has a value for {series.metric}, but no step")
     elif missing.any():
-        series.steps = pd.Series(series.steps).ffill().fillna(0).to_numpy()
+        series.steps = np.asarray(pd.Series(series.steps).ffill().fillna(0), float)
 
 
 def _runs_of_export(series: list[Series]) -> dict[str, list[Series]]:

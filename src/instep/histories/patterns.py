@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,5 +33,5 @@ def read_by_pattern(text: str, pattern: str) -> pd.DataFrame:
     if name := next((name for name in cells if name not in columns), None):
         raise Unreadable(f"the pattern's group {name} matches text that is no number, such as {cells[name][0]}")
     for name in {"step", "epoch"} & set(columns):  # with alternatives, a value may follow the line with its step
-        columns[name].values = pd.Series(columns[name].values).ffill().to_numpy()
+        columns[name].values = np.asarray(pd.Series(columns[name].values).ffill(), float)
     return from_columns(columns, {}, "a script's output")

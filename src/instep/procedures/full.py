@@ -17,8 +17,8 @@ from instep.checks.full_options import FullOptions
 from instep.checks.limits import SpeedLimits
 from instep.checks.parity import check_parity
 from instep.checks.sheet import Sheet
-from instep.checks.speed import check_speed, is_unclear, throughput
-from instep.checks.timing import MIN_TIMED_STEPS, Timing, timing_of
+from instep.checks.speed import check_speed, inference_throughput, is_unclear, plain_throughputs, throughput
+from instep.checks.timing import ENOUGH_REPEATS, MIN_TIMED_STEPS, Timing, timing_of
 from instep.errors import InputError
 from instep.histories import read
 from instep.histories.frame import COLUMNS
@@ -34,7 +34,7 @@ from instep.store import CaseFolder
 
 Train = Callable[[str, Callable[[], Training]], Training]
 
-BASELINE_REPEATS = 3  # of a run that may become a speed baseline
+CONFIRMATIONS = 3  # a speed must fail after this many repeats in a row before repeating stops
 
 
 def call_directly(name: str, work: Callable[[], Training]) -> Training:
@@ -124,11 +124,12 @@ def _repeat_for_speed(bench: Bench, runs: FullRuns, limits: SpeedLimits, train: 
         work.append((runs.reference, partial(train_reference, bench, runs.reference.seeds[0].setup, first)))
     end = time.monotonic() + limits.budget
     cost = sum(side.seeds[0].seconds for side, _ in work)
+    failures = 0
     while (done := len(runs.candidate.timings)) < limits.max_repeats and time.monotonic() + cost <= end:
         result = _judge_speed(runs)
-        unconfirmed = result.verdict == Verdict.FAIL and done == 1
-        for_baseline = runs.gate and done < BASELINE_REPEATS and len(runs.candidate.timings[0].seconds) > 0
-        if not (is_unclear(result) or unconfirmed or for_baseline):
+        failures = failures + 1 if result.verdict == Verdict.FAIL else 0
+        may_be_accepted = any(finding.cause in ("no-baseline", "improved") for finding in result.findings)
+        if not (is_unclear(result) or 0 < failures < CONFIRMATIONS or (may_be_accepted and done < ENOUGH_REPEATS)):
             return
         work.reverse()  # so that a machine that drifts favours neither side
         for side, start in work:
@@ -170,7 +171,7 @@ def _measured(runs: FullRuns, seeds: list[pd.DataFrame]) -> Measured:
     first = runs.candidate.seeds[0]
     return Measured(
         case=runs.options.case,
-        baseline=runs.gate and str(runs.gate.path),
+        baseline=str(runs.gate.path) if runs.gate else None,
         hardware=runs.hardware,
         versions=first.traces[0].header.versions if first.traces else {},
         seeds=[training.setup.seed for training in runs.candidate.seeds],
@@ -183,14 +184,13 @@ def _measured(runs: FullRuns, seeds: list[pd.DataFrame]) -> Measured:
 def _speed_figures(timings: list[Timing]) -> dict[str, Any]:
     if not timings or min(len(timing.seconds) for timing in timings) < MIN_TIMED_STEPS:
         return {}
-    inference, memory = (
-        [value for one in timings if (value := getattr(one, name))] for name in ("inference", "memory")
-    )
+    inference, memory = inference_throughput(timings), [timing.memory for timing in timings if timing.memory]
     return {
         "ranks": timings[0].ranks,
         "batch_size": timings[0].batch_size,
-        "throughput": float(f"{throughput(timings):.5g}"),
-        "inference": float(f"{np.median(inference):.5g}") if inference else None,
+        "throughput": float(f"{throughput(timings).value:.5g}"),
+        "plain_throughput": float(f"{np.median(plain_throughputs(timings)):.5g}"),
+        "inference": float(f"{inference.value:.5g}") if inference else None,
         "memory": int(np.median(memory)) if memory else None,
         "repeats": len(timings),
     }
@@ -242,4 +242,4 @@ def _counterparts(collected: Collected, seeds: int | None) -> dict[str, Counterp
 def _judge_speed(runs: FullRuns) -> CheckResult:
     limits, ours, theirs = runs.options.speed, runs.candidate.timings, runs.reference.timings
     assert limits is not None
-    return check_speed(limits, ours, theirs, runs.gate and runs.gate.speed(runs.hardware, ours[0]))
+    return check_speed(limits, ours, theirs, runs.gate.speed(runs.hardware, ours[0]) if runs.gate else None)

@@ -1,0 +1,139 @@
+"""The speed gate's error rates with a 10% limit, beside the plain rule's: one run of each side, and the same 10%.
+
+Every comparison trains for real, under the probe, and instep's own procedure decides how often to repeat. To keep
+thousands of trainings affordable they are short, have one rank, and are forked from a process that has imported torch.
+
+    python benchmarks/speed_gate.py [--same 100] [--slowed 20]
+"""
+
+import argparse
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from instep import probe
+from instep.checks.full_options import FullOptions
+from instep.checks.limits import SpeedLimits
+from instep.checks.speed import check_speed
+from instep.engines import hardware
+from instep.probe import recorder, start
+from instep.probe.plan import PLAN_VARIABLE, Plan
+from instep.procedures.full import train_full
+from instep.procedures.training import Bench
+from instep.setups import Devices, Setup, Training
+from instep.store import CaseFolder
+
+LIMIT = 0.1
+SLOWDOWN = 0.25
+STEPS = 150
+
+
+def script(slowdown: float) -> None:
+    """A slowed step goes on computing until it has taken that much more processor time."""
+    torch.manual_seed(0)
+    rows = torch.utils.data.TensorDataset(torch.randn(STEPS * 8, 64), torch.randint(10, (STEPS * 8,)))
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    began = time.thread_time()
+    for inputs, targets in torch.utils.data.DataLoader(rows, batch_size=8):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+        until = (now := time.thread_time()) + slowdown * (now - began)
+        while (began := time.thread_time()) < until:
+            pass
+
+
+def in_child(plan: Plan, slowdown: float) -> NoReturn:
+    try:
+        os.environ[PLAN_VARIABLE] = str(plan.files.plan)
+        start.start()
+        script(slowdown)
+        recorder.current().end("exit")
+    except BaseException as error:
+        print(repr(error), flush=True)
+        os._exit(1)
+    os._exit(0)
+
+
+def comparison(slowdown: float) -> dict[str, Any]:
+    limits = SpeedLimits(max_slowdown=LIMIT)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, setup = CaseFolder(Path(scratch)), Setup(module="script", cwd=Path(scratch), ranks=1)
+
+        def forked(name: str, _: Callable[[], Training]) -> Training:
+            files, began = folder.training(name), time.monotonic()
+            (files.work / "data").mkdir(parents=True)
+            plan = Plan(folder=str(files.root), temporary=str(files.work))
+            files.plan.write_text(json.dumps(asdict(plan)))
+            if not (child := os.fork()):
+                in_child(plan, slowdown if name.startswith("candidate") else 0.0)
+            assert os.waitpid(child, 0)[1] == 0, "a training broke"
+            devices, seconds = Devices("cpu", "gloo", ("",)), time.monotonic() - began
+            return Training(setup=setup, files=files, devices=devices, status="finished", seconds=seconds)
+
+        runs = train_full(Bench(None, folder), setup, setup, FullOptions(speed=limits), forked)  # type: ignore[arg-type]
+    ours, theirs = runs.candidate.timings, runs.reference.timings
+    return {
+        "slowdown": slowdown,
+        "gate": check_speed(limits, ours, theirs).verdict,
+        "plain": "fail" if ours[0].seconds.mean() > (1 + LIMIT) * theirs[0].seconds.mean() else "pass",
+        "load": os.getloadavg()[0],
+        "seconds": [[timing.seconds.round(7).tolist() for timing in side] for side in (ours, theirs)],
+    }
+
+
+def report(results: list[dict[str, Any]]) -> None:
+    print("| Comparison | Rule | Pass | Fail | Inconclusive | Runs of each side, mean |\n" + "| --- " * 6 + "|")
+    for slowdown, title in ((0.0, "with itself"), (SLOWDOWN, f"{SLOWDOWN:.0%} slower")):
+        if own := [result for result in results if result["slowdown"] == slowdown]:
+            repeats = sum(len(result["seconds"][0]) for result in own) / len(own)
+            for rule, runs in (("gate", repeats), ("plain", 1)):
+                counts = Counter(result[rule] for result in own)
+                verdicts = " | ".join(str(counts[verdict]) for verdict in ("pass", "fail", "inconclusive"))
+                print(f"| {len(own)} {title} | {rule} | {verdicts} | {runs:.1f} |")
+    loads = sorted(result["load"] for result in results)
+    print(f"\n{hardware.cores()} cores, load {loads[0]:.1f} to {loads[-1]:.1f}, median {loads[len(loads) // 2]:.1f}")
+    print(f"{sum(os.times()[:4]):.0f} s of processor time")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--same", type=int, default=100, help="comparisons of the script with itself")
+    parser.add_argument("--slowed", type=int, default=20, help="comparisons with a slowed copy")
+    parser.add_argument("--cpu-seconds", type=float, default=3600, help="stop once this much has been used")
+    parser.add_argument("--keep", type=Path, help="append each comparison's step times to this JSON Lines file")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    script(0.0)  # loads what torch imports on first use
+    for module in pkgutil.walk_packages(probe.__path__, "instep.probe."):
+        if "keras" not in module.name and "boot" not in module.name:
+            importlib.import_module(module.name)
+    gc.freeze()  # or each child would copy the pages that its collector walks
+    # The two kinds are mixed evenly, so that both meet the same noise.
+    kinds = [(place / options.same, 0.0) for place in range(options.same)]
+    kinds += [(place / options.slowed, SLOWDOWN) for place in range(options.slowed)]
+    results = []
+    for _, slowdown in sorted(kinds):
+        results.append(comparison(slowdown))
+        if options.keep:
+            with options.keep.open("a") as kept:
+                print(json.dumps(results[-1]), file=kept)
+        if sum(os.times()[:4]) > options.cpu_seconds:
+            break
+    report(results)
+
+
+if __name__ == "__main__":
+    main()
