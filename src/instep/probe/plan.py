@@ -31,6 +31,10 @@ class Plan:
     export: bool = False  # keep the samples themselves, as indices won't find them on the other side
     accumulation: int = 1  # batches per step: shortened epochs keep their length modulo this
     whole_loaders: list[str] = field(default_factory=list)  # never shortened
+    # Set by the checks of checkpoints.
+    restart: str = ""  # this training's part in them: "unbroken" or "restarted", "saving" or "reloading"
+    snapshots_after: int = 0  # steps before which no checkpoint is restarted from
+    saved_by: str = ""  # the folder of the training whose checkpoints are reloaded
 
     @property
     def files(self) -> TrainingFolder:
