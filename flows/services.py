@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 from filelock import FileLock
 from prefect.client.orchestration import get_client
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -22,6 +23,7 @@ from instep.errors import InputError, MachineError
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
+STOP_SECONDS = 20
 
 
 @dataclass
@@ -92,7 +94,20 @@ def worker(pool: str) -> Iterator[Service]:
     env = {"PREFECT_API_URL": str(get_current_settings().api.url)}
     arguments = ["prefect", "--no-prompt", "worker", "start", "--pool", pool, "--type", "process"]
     with _service("worker", arguments, env) as service:
-        yield service
+        try:
+            yield service
+        finally:
+            _end_flow_runs(service)
+
+
+def _end_flow_runs(worker: Service) -> None:
+    """A worker that is stopped kills its flow runs, which leaves them Running. Ended first, they report a crash."""
+    with suppress(psutil.NoSuchProcess):
+        tethered = psutil.Process(worker.process.pid).children() if worker.process.poll() is None else []
+        runs = [run for process in tethered for run in process.children()]
+        for run in runs:
+            run.terminate()
+        psutil.wait_procs(runs, timeout=STOP_SECONDS)
 
 
 def _free(port: int) -> int:

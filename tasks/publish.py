@@ -11,7 +11,7 @@ from typing import Any
 
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.blocks.core import Block
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 
 from instep import store
 from instep.baselines.trends import trend_checks
@@ -23,7 +23,7 @@ from instep.render import markdown
 from instep.render.html import as_html
 from instep.render.junit import as_junit
 from instep.render.notice import Notice, notice_of
-from instep.render.words import label, printable, tally
+from instep.render.words import gist, label, printable, tally
 from instep.results import CheckResult, Result
 from instep.tasks.cases import as_task
 from instep.tasks.progress import say
@@ -52,7 +52,8 @@ def conclude(run: Run) -> Result:
     trends: list[CheckResult] = []
     _attempt(run, "publish", "publish trends", lambda: trends.extend(_trends(run.suite.name)))
     _attempt(run, "publish", "publish report", lambda: _report(run, trends))
-    if notice := notice_of(run.result(), flow_run.ui_url):
+    link = flow_run.ui_url if deployment.id else None  # a temporary server is gone before anyone could click
+    if notice := notice_of(run.result(), link):
         for block in settings.notify:
             _attempt(run, "publish", f"publish notice to {block}", partial(_notify, block, notice))
     baselines = [path for each in run.suite.cases if (path := each.full.baseline_path)]
@@ -76,7 +77,7 @@ def _attempt(run: Run, kind: str, name: str, work: Callable[[], object]) -> None
 
 def _verdict_table(result: Result) -> None:
     rows = [
-        {"case": printable(each.case), "check": each.check, "verdict": label(each), "summary": printable(each.summary)}
+        {"case": printable(each.case), "check": each.check, "verdict": label(each), "summary": printable(gist(each))}
         for each in result.checks
     ]
     devices = f" Ran on {result.about['devices']}." if result.about["devices"] else ""

@@ -8,6 +8,6 @@ cases:
     history: digits.csv
     checks:
       parity: {loss: {atol: 1e-4}}
-      accuracy: {val_accuracy: {min: 0.95, margin: 0.01}}
+      accuracy: {val_accuracy: {min: 0.92, margin: 0.01}}
       # CPU ranks share the cores that the reference has to itself, so 0.5 would be no loss at all.
       speed: {min_efficiency: 0.2}

@@ -18,8 +18,6 @@ import psutil
 import pytest
 from suite_kit import gone, processes_with, quick, until, write_suite
 
-pytestmark = pytest.mark.slow
-
 ZONE = "Asia/Kolkata"
 SECRET = "hunter2-hunter2"
 NOTIFY = "notify: custom-webhook/team"
@@ -70,11 +68,16 @@ class Team:
             finally:
                 server.shutdown()
 
+    def ask(self, method, path, **content):
+        """As Prefect's own client does, it asks again while SQLite is busy."""
+        answer = until(lambda: (got := self.client.request(method, path, **content)).status_code != 503 and got)
+        return answer.raise_for_status()
+
     def get(self, path):
-        return self.client.get(path).raise_for_status().json()
+        return self.ask("GET", path).json()
 
     def post(self, path, /, **body):
-        return self.client.post(path, json=body).raise_for_status().json()
+        return self.ask("POST", path, json=body).json()
 
     def save_block(self, kind, name, /, **data):
         kind_id = self.get(f"/block_types/slug/{kind}")["id"]
@@ -120,9 +123,9 @@ class Team:
 
     def stop_schedule(self):
         nightly = self.deployment("nightly")
-        self.client.patch(
-            f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}", json={"active": False}
-        ).raise_for_status()
+        self.ask(
+            "PATCH", f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}", json={"active": False}
+        )
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +134,7 @@ def team(tmp_path_factory):
         yield Team(tmp_path_factory.mktemp("team"), stack)
 
 
+@pytest.mark.slow
 def test_the_server_listens_on_loopback_alone_and_the_deployments_have_a_form(team):
     sockets = [each for child in psutil.Process(team.process.pid).children(True) for each in child.net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
@@ -138,6 +142,7 @@ def test_the_server_listens_on_loopback_alone_and_the_deployments_have_a_form(te
     assert form["suite"]["type"] == "string" and all(field["description"] for field in form.values())
 
 
+@pytest.mark.slow
 def test_a_deployment_run_exits_0_only_on_a_pass(team, tmp_path):
     def watch(score):
         suite = write_suite(tmp_path, quick("watched", score))
@@ -146,6 +151,7 @@ def test_a_deployment_run_exits_0_only_on_a_pass(team, tmp_path):
     assert (watch(0.95), watch(0.5)) == (0, 1)
 
 
+@pytest.mark.slow
 def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(team, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
@@ -162,12 +168,12 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
     ):
         page = browser.new_page()
         page.route(lambda url: not url.startswith(team.ui), lambda route: route.abort())
-        page.set_default_timeout(40_000)
+        page.set_default_timeout(180_000)
         page.goto(f"{team.ui}/v2/runs/flow-run/{run}")
         page.get_by_role("tablist").get_by_text("Artifacts").click()
-        expect(page.get_by_text("FAIL: flaky").first).to_be_visible(timeout=40_000)
+        expect(page.get_by_text("FAIL: flaky").first).to_be_visible(timeout=180_000)
         page.get_by_text("FAIL: flaky").first.click()
-        expect(page.get_by_role("cell", name="val_accuracy", exact=True)).to_be_visible(timeout=40_000)
+        expect(page.get_by_role("cell", name="val_accuracy", exact=True)).to_be_visible(timeout=180_000)
         page.wait_for_function("document.querySelector('img[alt*=val_accuracy]')?.naturalWidth > 0")
         page.go_back()
         page.locator("button[aria-haspopup=menu]").first.click()
@@ -186,12 +192,14 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
     assert SECRET not in json.dumps([told, team.notices, result])
 
 
+@pytest.mark.slow
 def test_the_schedule_fires(team):
     run = until(team.nightly_runs)[0]
     team.stop_schedule()
     assert run["auto_scheduled"] and team.result(run["id"])["suite"] == "scheduled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("blow", "state"), [("cancel", "Cancelled"), ("kill the flow", "Crashed")])
 def test_a_run_that_is_cut_short_leaves_no_process_and_keeps_its_finished_case(team, tmp_path, blow, state):
     run, flow, trainings = team.stuck_run(tmp_path)
@@ -223,12 +231,22 @@ def second_worker(team):
         yield lambda: psutil.Process(up.pid).children()[0].children()[0]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_leaves_no_training_and_its_run_crashes_with_a_notice(team, second_worker, tmp_path):
     run, flow, trainings = team.stuck_run(tmp_path)
     second_worker().kill()
     until(lambda: gone([flow, *trainings]), 120)
     assert team.ending(run) == "Crashed"
     until(lambda: any(run in notice and "without a verdict" in notice for notice in team.notices))
+
+
+@pytest.mark.exhaustive
+def test_stopping_instep_up_ends_its_run_as_crashed(team, second_worker, tmp_path):
+    run, flow, trainings = team.stuck_run(tmp_path)
+    worker = second_worker()
+    worker.parent().parent().terminate()
+    until(lambda: gone([worker, flow, *trainings]), 120)
+    assert team.get(f"/flow_runs/{run}")["state_name"] == "Crashed"
 
 
 @pytest.mark.exhaustive

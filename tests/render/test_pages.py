@@ -76,7 +76,7 @@ def test_the_report_starts_with_the_verdict_and_needs_nothing_else(result):
 def test_junit_counts_an_undecided_check_as_an_error(result):
     root = ElementTree.fromstring(as_junit(result))
     assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["3", "1", "1", "0"]
-    assert root.find("testsuite/testcase/failure").get("message") == ODD
+    assert root.find("testsuite/testcase/failure").get("message") == f"Metric: {ODD} (parity)."
 
 
 def test_a_notice_can_call_nobody(result):

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from instep.errors import InputError
 from instep.probe.layout import read_json, write_whole
+from instep.render.words import gist
 from instep.results import CheckResult, Verdict, worst
 from instep.store import CaseFolder
 
@@ -41,7 +42,7 @@ class Outcome:
     def summary(self) -> str:
         """That of the first check with the case's verdict."""
         check = next(check for check in self.checks if check.verdict == self.verdict)
-        return f"{check.check}: {check.summary}"
+        return f"{check.check}: {gist(check)}"
 
 
 def write_outcome(folder: CaseFolder, outcome: Outcome) -> None:

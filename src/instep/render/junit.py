@@ -4,7 +4,7 @@ from itertools import groupby
 from xml.etree import ElementTree
 
 from instep.render.terminal import explain
-from instep.render.words import label, printable
+from instep.render.words import gist, label, printable
 from instep.results import CheckResult, Result
 
 # An undecided check is an error and not a skip, as CI would count a skip as success.
@@ -20,7 +20,7 @@ def as_junit(result: Result) -> bytes:
         for check in checks:
             test = ElementTree.SubElement(suite, "testcase", classname=f"{name}.{printable(case)}", name=check.check)
             kind = _ELEMENTS.get(label(check))
-            outcome = {"message": printable(check.summary), "type": label(check).lower()} if kind else {}
+            outcome = {"message": printable(gist(check)), "type": label(check).lower()} if kind else {}
             text = "\n".join([printable(check.summary), *explain(check)])
             ElementTree.SubElement(test, kind or "system-out", outcome).text = text
     ElementTree.indent(root)

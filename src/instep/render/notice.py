@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from instep.render.words import describe, in_order, news, printable, tally, title
+from instep.render.words import gist, news, printable, tally, title
 from instep.results import Result, Verdict
 
 MAX_CHECKS = 10
@@ -26,11 +26,8 @@ def notice_of(result: Result, link: str | None = None) -> Notice | None:
     before = [each for case in about["cases"] for each in (case["last_run"], *case["earlier_attempts"][-1:]) if each]
     if result.verdict == Verdict.PASS and all(each["verdict"] == Verdict.PASS for each in before):
         return None
-    lines = []
     troubled = [check for check in result.checks if check.verdict != Verdict.PASS]
-    for check in troubled[:MAX_CHECKS]:
-        first = [describe(finding)[0] for finding in in_order(check.findings)[:1]]
-        lines.append(" ".join([f"{title(check)}: {check.verdict}.", *(first or [check.summary])])[:300])
+    lines = [f"{title(check)}: {check.verdict}. {gist(check)}"[:300] for check in troubled[:MAX_CHECKS]]
     if len(troubled) > MAX_CHECKS:
         lines.append(f"... and {len(troubled) - MAX_CHECKS} more.")
     lines += news(result)[:MAX_CHECKS]

@@ -48,6 +48,12 @@ def title(check: CheckResult) -> str:
     return f"{check.case}, {check.check}" if check.case else check.check
 
 
+def gist(check: CheckResult) -> str:
+    """One line for a table or a notice: the first fault if there is one."""
+    faults = [finding for finding in in_order(check.findings) if finding.severity == "fault"]
+    return describe(faults[0])[0] if faults else check.summary
+
+
 def label(check: CheckResult) -> str:
     """The verdict in capitals, or pytest's words for a failure that was expected and for a pass that was not."""
     causes = {finding.cause for finding in check.findings}
