@@ -22,12 +22,13 @@ from instep.setups import Devices
 
 
 @contextlib.contextmanager
-def warm_allocation(ranks=4):
+def warm_allocation(ranks=4, imports=""):
+    """`imports` is code to run in place of importing torch."""
     with tempfile.TemporaryDirectory() as folder:
         address = os.path.join(folder, "socket")
         env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-P", __file__, address], env=env, **pipes) as server:
+        with subprocess.Popen([sys.executable, "-P", __file__, address, imports], env=env, **pipes) as server:
             assert server.stdout.readline() == b"ready\n"
             allocation = LocalAllocation(Devices("cpu", "gloo", ("test",)), [Slot(0, "127.0.0.1", None, 1)] * ranks)
             allocation.start = lambda *job: _Job(address, describe_job(*job))
@@ -86,16 +87,19 @@ def _run_script(process):
     return code
 
 
-def _serve(address):
-    import select
-
-    gc.disable()
+def _import_torch():
     sys.modules["tensorflow"] = None  # TensorBoard would import it, where it is installed
     import torch._dynamo
     import torch.distributed.fsdp
     import torch.distributed.optim
     import torch.utils.tensorboard  # noqa: F401
 
+
+def _serve(address, imports):
+    import select
+
+    gc.disable()
+    exec(imports) if imports else _import_torch()
     gc.freeze()
     gc.enable()
     supervisor._start = _Forked
@@ -113,4 +117,4 @@ def _serve(address):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(*sys.argv[1:])

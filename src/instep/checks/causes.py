@@ -31,6 +31,7 @@ CAUSES: dict[str, Stage] = {
     "metric-not-reduced": "metric",
     "metric-differs": "metric",
     "ranks-diverge": "control",
+    "keras-crash": "control",
     "not-finite": "gradient",
     "nothing-learned": "control",
 }

@@ -22,10 +22,12 @@ if TYPE_CHECKING:
 WAITING_PLACES = [
     os.path.join("torch", "distributed", ""),
     os.path.join("torch", "autograd", "graph.py"),
+    os.path.join("tensorflow", "python", "eager", "execute.py"),
     os.path.join("torch", "nn", "parallel", "distributed.py"),
 ]
 # NCCL spins while it waits, and blocks wherever the host next needs a result, so only time tells a hang there.
 _GPU_PATIENCE = 25
+_GRAPH_PATIENCE = 5  # TensorFlow waits for its input at the same place as for its peers
 
 _running_in = 0
 
@@ -65,7 +67,7 @@ def _beat(recorder: Recorder) -> None:
             "world": world,
             "where": position(frame),
             "waiting": waiting_since,
-            "patience": _GPU_PATIENCE if gpu else 1,
+            "patience": _GPU_PATIENCE if gpu else _GRAPH_PATIENCE if "Strategy" in header.backend else 1,
         }
         del frame
         with contextlib.suppress(OSError):

@@ -37,6 +37,7 @@ class Recorder:
         self.collectives = 0  # since that evaluation began
         self.last_line = ""  # of the user's, at which this rank last left the process group
         self.facts: dict[str, Any] = {}
+        self.replicas: list[Recorder] = []  # the further ranks that this process holds, under Keras
         self.before_end: list[Callable[[], None]] = []
         self.device_memory: Callable[[], int] | None = None
         self._file: IO[str] | None = None
@@ -69,6 +70,8 @@ class Recorder:
         self._file, self._owner, self.header = None, 0, None
 
     def write(self, *records: Record) -> None:
+        for replica in self.replicas:  # what the script logs is true of them all
+            replica.write(*(record for record in records if isinstance(record, Logged)))
         if self._file is None:
             self._early += records
         elif self._owner == os.getpid():
@@ -104,6 +107,8 @@ class Recorder:
             return
         self._ended = True
         when = time.time()
+        for replica in self.replicas:
+            replica.end(reason, message, where)
         for callback in self.before_end:
             callback()
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -7,6 +7,7 @@ import os
 
 from instep.probe import loggers, recorder, seeds
 from instep.probe.hooks import when_imported
+from instep.probe.keras import install as keras
 from instep.probe.plan import PLAN_VARIABLE, Plan
 from instep.probe.sandbox import install as sandbox
 
@@ -18,3 +19,4 @@ def start() -> None:
     loggers.install()
     seeds.install(plan)
     when_imported("torch", lambda _: importlib.import_module("instep.probe.torch.install").install(plan))
+    keras.install(plan)

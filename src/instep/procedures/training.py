@@ -14,7 +14,7 @@ from instep.engines.base import Allocation, Job
 from instep.errors import MachineError
 from instep.probe.layout import TrainingFolder, write_whole
 from instep.probe.plan import Plan
-from instep.procedures import launch
+from instep.procedures import keras_crashes, launch
 from instep.procedures.launch import check_startable
 from instep.procedures.watch import Watch
 from instep.results import CheckResult, Finding, Verdict
@@ -119,6 +119,11 @@ def count_ranks(ranks: int) -> str:
 def broken(check: str, side: str, training: Training) -> CheckResult:
     """The result of a check whose training did not end well."""
     where = f"Logs: {training.files.root}"
+    if known := keras_crashes.recognise(training):
+        summary = f"{training.setup.title}: the {side} runs into a known fault of Keras"
+        return CheckResult(
+            check=check, verdict=Verdict.FAIL, summary=summary, findings=[known], details=[where], log=training.log
+        )
     if training.status == "diverged":
         finding = Finding(
             cause="ranks-diverge",

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import get_args
 
-from instep.checks.steps import logged
+from instep.checks.steps import keras_faults, logged
 from instep.checks.steps.comparison import Comparison
 from instep.checks.steps.rounding import short
 from instep.checks.steps.sides import Side
@@ -20,6 +20,7 @@ def conclude(
     title: str, comparison: Comparison, data_findings: list[Finding], *, strict: bool, allow: Collection[str]
 ) -> CheckResult:
     findings = [*comparison.findings, *data_findings, *logged.one_finding_per_cause(comparison.logged.findings)]
+    findings = keras_faults.explain(findings, comparison.candidate, comparison.reference)
     for finding in findings:
         if finding.cause in allow:
             finding.severity = "note"

@@ -1,0 +1,141 @@
+"""What the step check's findings mean under Keras: which are the framework's own, and the ways round them."""
+
+import numpy as np
+
+from instep.checks.steps import rounding
+from instep.checks.steps.comparison import UNEXPLAINED
+from instep.checks.steps.sides import Side
+from instep.results import Finding
+from instep.trace import Pass
+
+_LEAST_REPEATS = 8
+_WHOLE_BATCHES = "Use a global batch that divides by the replicas, and drop a short last one (drop_remainder=True)."
+_SCALE = (
+    "tf.distribute adds the replicas' gradients up. Divide the summed loss by the global batch "
+    "(tf.nn.compute_average_loss), and a penalty by the replicas (tf.nn.scale_regularization_loss), once each."
+)
+_HINTS = {
+    "gradient-scale": _SCALE,
+    "loss-differs": f"{_SCALE} Look too for a term that depends on which samples share a replica.",
+    "gradients-not-synced": "Let the optimizer reduce the gradients, or sum them with the replica context's all_reduce.",
+    "unequal-weighting": _WHOLE_BATCHES,
+    "ranks-start-apart": "Build the model within strategy.scope(), and change its weights alike on every worker.",
+    "not-sharded": "Leave tf.data's auto-sharding on, or take dataset.shard(workers, index) on each worker.",
+    "samples-missing": "The input may be sharded twice: the strategy shards a data set by itself. Remove the call of "
+    "shard(), or set the data set's auto_shard_policy to OFF.",
+    "metric-not-reduced": "Make the metric within strategy.scope(), or reduce the value with strategy.reduce.",
+    "metric-differs": "Weight each replica's figure by its samples, and shard the evaluation's input once.",
+    "buffer-differs": "Running state that is computed from a batch must be reduced across the replicas.",
+    "data-differs": "Give the reference arguments with which it has the same global batch (--reference-args), or make "
+    "the batch size from strategy.num_replicas_in_sync.",
+}
+
+
+def explain(findings: list[Finding], candidate: Side, reference: Side) -> list[Finding]:
+    """The findings, with Keras' own rules for the data, and hints in its terms."""
+    if not candidate.traces or candidate.traces[0].header.framework == "torch":
+        return findings
+    if candidate.fact("keras_on_torch"):
+        for finding in findings:
+            if finding.cause == "unequal-weighting":
+                finding.hint = "Keras deals whole batches to the ranks, and weights them equally: make them all one size."
+        return findings
+    found = [finding for finding in findings if finding.cause != "shards-overlap"]
+    if not any(finding.cause == "not-sharded" for finding in found):
+        found += _overlap(candidate, reference)
+    found += _same_order(candidate)
+    for finding in found:
+        finding.hint = _HINTS.get(finding.cause, finding.hint)
+        _name_the_frameworks(finding, candidate)
+    return _unsynchronized(found, candidate)
+
+
+def _name_the_frameworks(finding: Finding, side: Side) -> None:
+    keras_3 = side.traces[0].header.framework == "keras"
+    if finding.cause == "clipped-per-rank" and keras_3 and side.fact("clips"):
+        finding.message += "\nThis is a fault of Keras 3 on TensorFlow: its optimizers clip before the all-reduce."
+        finding.hint = "Use tf_keras, which clips the reduced gradient, or Keras 3 on torch."
+    elif finding.cause == "unequal-weighting" and side.fact("fit"):
+        finding.message += "\nThis is a fault of Keras: fit gives each replica the same weight, whatever its samples."
+    elif finding.cause == "not-finite" and _has_an_empty_replica(side, finding):
+        finding.message += "\nThat replica got no sample in this step."
+        if keras_3 and side.fact("batchnorm"):
+            finding.message += " This is a fault of Keras 3: BatchNormalization then averages over nothing."
+        finding.hint = f"{_WHOLE_BATCHES} Synchronized BatchNormalization has no such trouble."
+    elif finding.cause == "same-randomness":
+        finding.message = "All replicas draw the same dropout mask."
+        finding.hint = "Keras 3 on TensorFlow does that by itself; tf_keras draws a mask for each replica."
+    elif finding.cause == "batchnorm-per-rank":
+        finding.message += "\nKeras 3 never merges the replicas' moving statistics either." * keras_3
+        finding.hint = "That is often meant. BatchNormalization(synchronized=True) takes them over the global batch."
+
+
+def _has_an_empty_replica(side: Side, finding: Finding) -> bool:
+    steps = next((steps for steps in side.records if steps[0].step == finding.step), [])
+    return any(step.samples for step in steps) and not all(step.samples for step in steps)
+
+
+def _unsynchronized(findings: list[Finding], side: Side) -> list[Finding]:
+    """Statistics that ignore `synchronized` also move the loss and the gradients: the cause beats those symptoms."""
+    finding = next((one for one in findings if one.cause == "buffer-differs"), None)
+    names = side.listed("synchronized_buffers")
+    if finding is None or not names:
+        return findings
+    record = next(place for place, steps in enumerate(side.records) if steps[0].step == finding.step)
+    apart = np.flatnonzero(rounding.ranks_apart(side.sketches(record, "buffer", names)).any(axis=0))
+    if not len(apart):
+        return findings
+    finding.message = (
+        f"BatchNormalization ignores synchronized=True: each replica keeps its own {names[apart[0]]}.\n"
+        "The loss and the gradients differ with it."
+    )
+    if side.fact("masked_batchnorm"):
+        finding.message += " This is a fault of Keras 3, whose layer doesn't synchronize under a mask."
+        finding.hint = "Keep the mask from that layer (no Masking or mask_zero before it), or use tf_keras."
+    return [one for one in findings if one.cause not in UNEXPLAINED]
+
+
+def _epochs(side: Side) -> list[tuple[Pass, ...]]:
+    return list(zip(*([one for one in trace.passes if one.training] for trace in side.traces), strict=False))
+
+
+def _repeats(passes: tuple[Pass, ...], batches: int) -> int:
+    marks = [mark for one in passes for batch in one.fingerprints[:batches] for mark in batch]
+    return len(marks) - len(set(marks))
+
+
+def _overlap(candidate: Side, reference: Side) -> list[Finding]:
+    """Data may hold twins, and an epoch may run past its end: only repeats that the reference lacks count."""
+    for ours, theirs in zip(_epochs(candidate), _epochs(reference), strict=False):
+        batches = min(len(one.fingerprints) for one in (*ours, *theirs))
+        repeats = _repeats(ours, batches)
+        if candidate.world > 1 and repeats > 2 * _repeats(theirs, batches) + _LEAST_REPEATS:
+            message = f"Within an epoch's {batches} batches, {repeats} samples are read again, in place of others."
+            hint = (
+                "Each worker keeps its part of every batch, so all must shuffle alike: pass one seed to shuffle(), or "
+                "to keras.utils.set_random_seed, on every worker. An endless input that is sharded twice repeats too."
+            )
+            step, ranks = ours[0].first_step, candidate.ranks
+            return [Finding(cause="shards-overlap", stage="data", step=step, ranks=ranks, message=message, hint=hint)]
+    return []
+
+
+def _same_order(side: Side) -> list[Finding]:
+    """A note: it happens without a strategy too."""
+    epochs = [passes[0] for passes in _epochs(side)]
+    for before, after in zip(epochs, epochs[1:], strict=False):
+        order, earlier = ([mark for batch in one.fingerprints for mark in batch] for one in (after, before))
+        if after.shuffled and after.number and len(set(order)) >= 10 and order == earlier[: len(order)]:
+            return [
+                Finding(
+                    cause="same-order-every-epoch",
+                    stage="data",
+                    severity="note",
+                    step=after.first_step,
+                    ranks=side.ranks,
+                    message="fit was asked to shuffle, but this epoch has the same order as the one before.\n"
+                    "Keras 3 on TensorFlow does that with arrays, with or without a strategy.",
+                    hint="Pass a tf.data.Dataset with shuffle() in place of the arrays.",
+                )
+            ]
+    return []

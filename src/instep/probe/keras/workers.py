@@ -1,0 +1,96 @@
+"""One process or several? A training starts a process per rank, and the script's strategy decides whether they stay."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from instep.probe import recorder
+from instep.probe.layout import read_json, write_whole
+from instep.probe.plan import Plan
+
+_STARTED_AS_RANK = "INSTEP_WORKER_PID"
+_ASKS_FOR_WORKERS = re.compile(r"worker|mwms|torch", re.IGNORECASE)
+
+
+def install(plan: Plan) -> None:
+    if plan.layout != "ranks" or "RANK" not in os.environ:
+        return
+    os.environ.setdefault(_STARTED_AS_RANK, str(os.getpid()))
+    if not is_ours():
+        return
+    if os.environ.get("TF_CONFIG") != "":  # set but empty, it keeps a script that looks for it in one process
+        # Scripts read their index and the number of workers from it. The addresses are settled in `meet`.
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        _configure([f"{host}:{port + place}" for place in range(plan.ranks)])
+    if _rank() and _likely_one_process():
+        _await_decision(plan)
+
+
+def is_ours() -> bool:
+    """Whether instep started this process as a rank, rather than a launcher of the user's."""
+    return os.environ.get(_STARTED_AS_RANK) == str(os.getpid())
+
+
+def decide(*, one_process: bool) -> None:
+    """Says which it is. Where one process holds all replicas, the other copies of the script end here."""
+    if not is_ours():
+        return
+    if not _rank():
+        write_whole(recorder.current().files.message("layout", 0), json.dumps({"one_process": one_process}))
+    elif one_process:
+        recorder.current().withdraw()
+        os._exit(0)
+
+
+def meet() -> None:
+    """Agrees with the other workers on ports that are free now, whatever addresses the script has written down."""
+    this = recorder.current()
+    host = "127.0.0.1" if os.environ["MASTER_ADDR"] == "127.0.0.1" else socket.gethostname()
+    with socket.socket() as held:
+        held.bind((host, 0))
+        write_whole(this.files.message("address", _rank()), json.dumps(f"{host}:{held.getsockname()[1]}"))
+        while len(addresses := this.files.messages("address")) < this.plan.ranks:
+            if gone := this.files.messages("exit"):
+                sys.exit(f"instep: worker {min(gone)} ended without making a MultiWorkerMirroredStrategy.")
+            time.sleep(0.02)
+    _configure([addresses[rank] for rank in sorted(addresses)])
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def _configure(addresses: list[str]) -> None:
+    task = {"type": "worker", "index": _rank()}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+
+
+def _likely_one_process() -> bool:
+    """A guess from the script's text. A wrong one costs an import of TensorFlow, and changes no result."""
+    script, *arguments = [*sys.orig_argv[1:], ""]
+    with contextlib.suppress(OSError):
+        text = Path(script).read_text(errors="replace")
+        if re.search(r"\bMirroredStrategy\(", text):
+            may_be_several = "MultiWorkerMirroredStrategy" in text or "torch" in text
+            return not (may_be_several and _ASKS_FOR_WORKERS.search(" ".join(arguments)))
+    return False
+
+
+def _await_decision(plan: Plan) -> None:
+    decision: Any = None
+    while decision is None:
+        time.sleep(0.05)
+        decision = read_json(plan.files.message("layout", 0))
+        if decision is None and plan.files.message("exit", 0).exists():
+            os._exit(0)
+        if decision is None and plan.files.trace(0).exists():  # it has joined a process group, and waits for us
+            decision = read_json(plan.files.message("layout", 0)) or {"one_process": False}
+    decide(**decision)
