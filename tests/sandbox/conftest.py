@@ -55,7 +55,8 @@ class Project:
         self.plan.files.work.mkdir(parents=True)
         temporary.mkdir()
         self.plan.files.plan.write_text(json.dumps(asdict(self.plan)))
-        probe = {"INSTEP_PLAN": str(self.plan.files.plan), "PYTHONPATH": str(Path(boot.__file__).parent)}
+        path = os.pathsep.join(filter(None, [str(Path(boot.__file__).parent), os.environ.get("PYTHONPATH")]))
+        probe = {"INSTEP_PLAN": str(self.plan.files.plan), "PYTHONPATH": path}
         return {**os.environ, **probe, "TMPDIR": str(temporary), "HOME": str(self.base / "home")}
 
     def run(self, code, env=None, **options):

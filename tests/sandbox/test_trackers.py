@@ -1,6 +1,9 @@
 """Every client is pointed at a listener on loopback, which notes what reaches it."""
 
+import base64
 import http.server
+import importlib.util
+import json
 import threading
 
 import pytest
@@ -11,8 +14,12 @@ def listener():
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
             server.heard.append(f"{self.command} {self.path}")
-            self.send_response(400)
+            served = "/resolve/" in self.path and "/public/" in self.path
+            self.send_response(200 if served else 400)
+            for name, value in {"ETag": '"abc"', "X-Repo-Commit": "1" * 40, "Content-Length": 2 * served}.items():
+                self.send_header(name, value)
             self.end_headers()
+            self.wfile.write(b"{}" * (served and self.command == "GET"))
 
         do_GET = do_POST = do_PUT = do_HEAD = do_DELETE = do_PATCH = do_CONNECT = answer
 
@@ -23,13 +30,20 @@ def listener():
     server.heard = []
     address = f"http://127.0.0.1:{server.server_port}"
     names = ["WANDB_BASE_URL", "MLFLOW_TRACKING_URI", "HF_ENDPOINT", "http_proxy", "https_proxy"]
-    names += ["HTTP_PROXY", "HTTPS_PROXY"]
+    names += ["HTTP_PROXY", "HTTPS_PROXY", "COMET_URL_OVERRIDE"]
+    names += ["CLEARML_API_HOST", "CLEARML_WEB_HOST", "CLEARML_FILES_HOST"]
     server.env = {
         **dict.fromkeys(names, address),
         **dict.fromkeys(["no_proxy", "NO_PROXY"], "127.0.0.1"),
         **dict.fromkeys(["HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"], "1"),
         "MLFLOW_DISABLE_TELEMETRY": "true",
-        "WANDB_ERROR_REPORTING": "false",
+        **dict.fromkeys(
+            ["WANDB_ERROR_REPORTING", "COMET_ERROR_TRACKING_ENABLE", "COMET_AUTO_LOG_ENV_DETAILS"], "false"
+        ),
+        **dict.fromkeys(["COMET_API_KEY", "CLEARML_API_ACCESS_KEY", "CLEARML_API_SECRET_KEY"], "key"),
+        "NEPTUNE_API_TOKEN": base64.b64encode(
+            json.dumps({"api_address": address, "api_url": address}).encode()
+        ).decode(),
         "WANDB_API_KEY": "0" * 40,
         "HF_HUB_OFFLINE": "0",
     }
@@ -115,6 +129,18 @@ def test_junk_weights_never_reach_the_hub(project, listener):
     assert project.trace.facts["blocked"] == ["push_to_hub"]
 
 
+def test_downloads_from_the_hub_work_and_are_made_once(project, listener):
+    code = """
+        import os, huggingface_hub as hub
+        for options in ({}, {"cache_dir": "cache"}):
+            assert open(hub.hf_hub_download("public/model", "config.json", **options)).read() == "{}"
+    """
+    for _ in range(2):
+        project.run(code, env={**listener.env, "HF_HOME": str(project.base / "hf")})
+    assert sum(request.startswith("GET /public/") for request in listener.heard) == 2
+    assert [path.read_text() for path in project.root.glob("cache/*/snapshots/*/config.json")] == ["{}"]
+
+
 @pytest.mark.slow
 def test_the_trainer_and_accelerate_with_trackers_and_pushes(train, listener):
     training = train(
@@ -193,3 +219,42 @@ def test_lightning_told_to_use_gpus_logs_once_on_every_rank(train, listener, pac
     for rank, trace in enumerate(training.traces):
         steps = [("lightning", "rank", rank + 0.5, step) for step in (0, 1)]
         assert logged(trace) == [*steps, ("lightning", "done", 1.5, 9)]
+
+
+OTHERS = {
+    "comet_ml": """
+        comet_ml.login()
+        for start in (comet_ml.Experiment, lambda: comet_ml.start(online=True)):
+            experiment = start()
+            experiment.log_metric("loss", 0.5)
+            experiment.end()
+    """,
+    "neptune": """
+        run = neptune.init_run(project="team/real", mode="async")
+        run["loss"].append(0.5)
+        run.stop()
+    """,
+    "clearml": """
+        clearml.Task.set_offline(False)
+        task = clearml.Task.init("real", "run", auto_resource_monitoring=False)
+        task.get_logger().report_scalar("loss", "train", 0.5, 0)
+        task.close()
+    """,
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("package", OTHERS)
+def test_other_trackers_hear_nothing(project, listener, package):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"needs {package}")
+    project.run_harmlessly(f"        import {package}{OTHERS[package]}", env=listener.env)
+    assert listener.heard == []
+    assert project.trace.facts["blocked"] == [package.removesuffix("_ml")]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not importlib.util.find_spec("tensorboardX"), reason="needs tensorboardX")
+def test_tensorboardx(project):
+    project.run_harmlessly("import tensorboardX; tensorboardX.SummaryWriter().add_scalar('loss', 0.5, global_step=2)")
+    assert logged(project.trace) == [("tensorboard", "loss", 0.5, 2)]

@@ -55,6 +55,8 @@ def block(plan: Plan) -> None:
     patch("wandb:agent", lambda _, *args, **kwargs: argument(args, kwargs, 1, "function", lambda: None)())
     patch("comet_ml:login", lambda *_, **__: None)
     when_imported("clearml", _keep_clearml_offline)
+    for name in ("check_new_package_available", "get_version_from_updates_server"):  # it asks even when offline
+        patch(f"clearml.utilities.check_updates:CheckPackageUpdates.{name}", lambda *_, **__: None)
 
     def local_store(*_: Any) -> str:
         blocked("mlflow")
