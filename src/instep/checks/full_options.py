@@ -17,6 +17,7 @@ class FullOptions:
     history: HistoryFile | None = None
     baseline: BaselineFile | None = None
     seeds: tuple[int, ...] = ()  # empty: the set-up's own
+    compares_outputs: bool = False  # files or printed lines, with the reference's
     folder: Path = field(default_factory=Path.cwd)  # the suite's
 
     @property

@@ -13,7 +13,7 @@ from instep.engines.base import Engine
 from instep.engines.local import LocalEngine
 from instep.errors import InputError, MachineError
 from instep.probe.plan import Plan
-from instep.procedures import full, preflight, provenance
+from instep.procedures import full, outputs, preflight, provenance
 from instep.procedures.baselines import check_steps_with_baseline
 from instep.procedures.outcomes import Outcome
 from instep.procedures.restarts import check_reload, check_resume
@@ -96,6 +96,10 @@ def _from_histories(name: str, trial: Trial) -> Callable[[], CheckResult]:
     return partial(full.judge, trial.collected, name)
 
 
+def _from_outputs(name: str, trial: Trial) -> Callable[[], CheckResult]:
+    return partial(outputs.judge, trial.collected, trial.case.checks, name)
+
+
 # By the name of its field in `suite.models.Checks`: what readies each check and returns the call that judges it.
 _CHECKS: dict[str, Callable[[Trial], Callable[[], CheckResult]]] = {
     "steps": _steps,
@@ -104,6 +108,9 @@ _CHECKS: dict[str, Callable[[Trial], Callable[[], CheckResult]]] = {
     "speed": partial(_from_histories, "speed"),
     "resume": _resume,
     "reload": lambda trial: partial(check_reload, trial.bench, trial.case.candidate),
+    "files": partial(_from_outputs, "files"),
+    "output": partial(_from_outputs, "output"),
+    "all_ranks": partial(_from_outputs, "all_ranks"),
 }
 
 

@@ -111,6 +111,7 @@ def _uses_reference(options: FullOptions, check: str | None) -> bool:
         "parity": any(tolerance.against != "baseline" for tolerance in (options.parity or {}).values()),
         "accuracy": any(limit.relative and limit.against != "baseline" for limit in (options.accuracy or {}).values()),
         "speed": bool(options.speed and options.speed.needs_reference),
+        "outputs": options.compares_outputs,
     }
     return uses[check] if check else any(uses.values())
 

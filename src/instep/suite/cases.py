@@ -99,7 +99,10 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int) -> Cas
         baseline=entry.baseline,
         seeds=entry.seeds or (),
         folder=folder,
+        compares_outputs=bool(checks.comparing),
     )
+    if checks.comparing and not reference:
+        raise InputError(f"the {checks.comparing[0]} check has nothing to compare with. Give the case a reference.")
     full.verify(candidate.ranks, reference.ranks if reference else None)
     if checks.steps and not (reference or entry.baseline):
         raise InputError("the step check has nothing to compare with. Give the case a reference or a baseline.")

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from instep.checks.causes import check_allowed
 from instep.checks.limits import Accuracy, BaselineFile, HistoryFile, Options, Parity, Positive, Seeds, SpeedLimits
+from instep.checks.outputs.options import Conditions, Files, OutputRule
 from instep.engines.slurm_options import SlurmOptions
 
 MAX_RANKS = 4096
@@ -96,6 +97,9 @@ class Checks(Options):
     speed: SpeedLimits | None = None
     resume: ResumeOptions | None = None
     reload: ReloadOptions | None = None
+    files: Files | None = None
+    output: OutputRule | None = None
+    all_ranks: Conditions | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -116,6 +120,12 @@ class Checks(Options):
     @property
     def names(self) -> list[str]:
         return [name for name, options in self if options is not None]
+
+    @property
+    def comparing(self) -> list[str]:
+        """Those of `files` and `output` that need a reference."""
+        rules = {"files": list((self.files or {}).values()), "output": [self.output] if self.output else []}
+        return [name for name, own in rules.items() if any(rule.compares for rule in own)]
 
 
 class Side(Section):
