@@ -110,15 +110,12 @@ def _account_for_holes(
     missing = np.setdiff1d(fuller.steps[fuller.steps < track.steps[-1]], track.steps)
     if not len(missing):
         return
-    gaps = np.diff(track.steps)
-    usual = float(np.median(gaps)) if len(gaps) else 0.0
-    dense = usual <= np.median(np.diff(fuller.steps)) if len(fuller) > 1 else True
-    late = track.steps[0] - missing[0] > (0 if dense else usual)
-    if not late and not dense and gaps.max() < 2 * usual:
-        sheet.details.append(f"The {side} has {metric} less often than the {other}; their common steps are compared.")
+    gaps, their_gaps = np.diff(track.steps), np.diff(fuller.steps)
+    usual, their_usual = (float(np.median(each)) if len(each) else 0.0 for each in (gaps, their_gaps))
+    late = track.steps[0] - missing[0] > (usual if usual > their_usual else 0)
+    if not late and len(gaps) > 1 and gaps.max() < 2 * usual and usual != their_usual:
+        sheet.details.append(f"The two sides have {metric} at other intervals; their common steps are compared.")
         return
-    if not late and not np.isin(track.steps, fuller.steps).all() and gaps.max() < 2 * usual:
-        return  # the other side is the coarser one, and its steps fall between these
     steps = listed(map(step_number, missing[:100]), 3).partition(" and ")[0] + ", ..." * (len(missing) > 3)
     message = f"The {side} lacks {metric} at {counted(len(missing), 'step')} that the {other} has: {steps}."
     hint = f"If one run was resumed, compare from step {step_number(track.steps[0])} on." if late else ""

@@ -156,6 +156,8 @@ class BaselineFile(HistoryFile):
 
 
 def _seed_list(value: Any) -> Any:
+    if isinstance(value, str):
+        value = int(value) if value.isdecimal() and len(value) < 10 else 0
     if isinstance(_no_truth_value(value), int):
         if not 1 <= value <= MAX_SEEDS:
             raise ValueError(f"must be a count from 1 to {MAX_SEEDS}, or a list of seeds")

@@ -33,7 +33,7 @@ def read_folders(runs: list[Path]) -> pd.DataFrame:
 
 def _metric_file(path: Path, metrics: Path) -> pd.DataFrame:
     # A line may go on to name a data set.
-    points = pd.read_csv(path, sep=" ", names=_COLUMNS, usecols=range(3), dtype=float, float_precision="round_trip")
+    points = pd.read_csv(path, sep=" ", names=_COLUMNS, usecols=range(3), dtype=str).astype(float)
     return points.assign(key=path.relative_to(metrics).as_posix())
 
 

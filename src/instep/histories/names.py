@@ -14,6 +14,7 @@ _RATES = {"ips", "fps", "sps", "tps", "wps", "qps"}
 _MACHINE = {"time", "times", "timestamp", "runtime", "seconds", "secs", "sec", "ms", "duration", "elapsed", "took"}
 _MACHINE |= {"latency", "eta", "throughput", "speed", "memory", "mem", "mfu", "tflops", "flos", "flops", "bytes"}
 _MACHINE |= {"walltime", "timing", "timer", "gpu", "cpu", "vram", "utilization", "system", "perf"}
+_RESULTS = (_LOWER | _HIGHER) - _MACHINE
 _COUNTERS = {"epoch", "step", "global_step", "train/epoch", "train/global_step", "trainer/global_step", "hp_metric"}
 _EVALUATION = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 
@@ -24,7 +25,7 @@ def _words(metric: str) -> set[str]:
 
 
 def _is_rate(metric: str) -> bool:
-    per_second = re.search(r"(per[_ -]?|/)s(ec|econd)?($|[^a-z])", metric.lower())
+    per_second = re.search(r"(per[_ -]?|/)s(ec|econd)?($|[^a-z0-9])", metric.lower())
     return bool(per_second or _words(metric) & _RATES)
 
 
@@ -42,7 +43,7 @@ def better_way(metric: str) -> Literal["higher", "lower"] | None:
 def measures_machine(metric: str) -> bool:
     """Timings and memory, which differ between two healthy runs."""
     words = _words(metric)
-    return _is_rate(metric) or bool(words & _MACHINE and not words & {"loss", "accuracy", "acc"})
+    return _is_rate(metric) or bool(words & _MACHINE and not words & _RESULTS)
 
 
 def is_evaluation(metric: str) -> bool:

@@ -72,7 +72,7 @@ def _find_layout(text: str, file_name: str) -> _Layout:
                 return layout
         if not (line.startswith("#") and above and _names_axis(above[1])):
             above = number, line.removeprefix("#")
-    if above and _names_axis(above[1]) and len(lines) == 1:
+    if above and _names_axis(above[1]) and len(lines) == 1 and not any(map(is_number, above[1].split())):
         raise Unreadable("it has a header and no values")
     raise Unreadable(
         "it is in no format that instep knows. For a script's output, give a pattern such as "
