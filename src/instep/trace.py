@@ -22,6 +22,8 @@ PART_GROUPS = 4  # a whole-model sketch is this many sketches end to end; see `p
 
 NO_LOADER = ""  # the loader of a Pass that lists what a model saw in an evaluation
 
+PLATEAU = "plateau"  # the source of a Logged value that a scheduler was asked to decide on
+
 Sketch = str  # base64 of little-endian float32
 
 

@@ -157,7 +157,7 @@ CASES = [
     faulty("classifier.py --model deep --fault noisy-backward", "gradient-differs", "gradient", 0),
     faulty("classifier.py --fault scheduler-per-rank", "schedule-differs", "lr", 1),
     faulty("classifier.py --fault scheduler-on-rank-0", "schedule-differs", "lr", 1),
-    faulty("evaluated.py plateau 21", "schedule-differs", "lr", 12),
+    faulty("evaluated.py plateau 21", "schedule-differs", "lr", 6),
     faulty("classifier.py --fault stale-optimizer", "not-updated", "update", 0),
     faulty("classifier.py --fault decay-by-world", "update-differs", "update", 0),
     faulty("classifier.py --fault clamp-on-rank-0", "update-differs", "update", 0),

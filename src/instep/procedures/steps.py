@@ -12,6 +12,7 @@ from instep.checks.steps import data_rules, logged, verdict
 from instep.checks.steps.comparison import UNEXPLAINED, Comparison, compare
 from instep.checks.steps.sides import Side
 from instep.probe.plan import Plan
+from instep.procedures.escapes import escaped_writes
 from instep.procedures.guide import Matching
 from instep.procedures.pairs import follow
 from instep.procedures.training import Bench, broken, count_ranks
@@ -46,9 +47,11 @@ def check_steps(
     except _Ended as ended:
         result = ended.result
     finally:
+        escaped = escaped_writes(run.trainings[0]) if run.trainings else []
         for training in run.trainings:
             shutil.rmtree(training.files.work, ignore_errors=True)
             shutil.rmtree(training.files.written, ignore_errors=True)  # checkpoints of junk
+    result.details += escaped
     result.details.append(f"Ran on {bench.allocation.devices.describe()}.")
     return result
 

@@ -20,7 +20,7 @@ training, validation = TensorDataset(inputs[:192], labels[:192]), TensorDataset(
 net = nn.Sequential(nn.Linear(10, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2))
 model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
-plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0)
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=10)
 loader = DataLoader(training, 16, sampler=DistributedSampler(training, shuffle=False))
 if style in ("exact", "plateau"):
     held_out_loader = DataLoader(Subset(validation, range(rank, held_out, world)), 4)
@@ -55,7 +55,7 @@ for epoch in range(10):
     if style != "on-rank-0" or rank == 0:
         figure, own_figure = evaluate()
     if style == "plateau":
-        plateau.step(own_figure * (1 + 0.5 * rank * epoch))  # this rank's loss rises, the others' need not
+        plateau.step(own_figure)
     if writer:
         writer.add_scalar("loss", loss, epoch)
         writer.add_scalar("val_loss", figure, epoch)

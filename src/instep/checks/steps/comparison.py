@@ -77,7 +77,17 @@ class _Walk:
         if self.same_weights and reference.traces and candidate.records:
             only = self.earlier.logged.differing if self.earlier else None
             result.logged = logged.compare(candidate, reference, ignored=self.noise.metrics, only=only)
+        self._keep_earlier_faults()
         return result
+
+    def _keep_earlier_faults(self) -> None:
+        """Other pins may keep a fault from showing again. Only what rounding could have caused is dropped for that."""
+        stages = {"gradient" if f.stage == "loss" else f.stage for f in self.result.findings if f.severity == "fault"}
+        for finding in self.earlier.findings if self.earlier else []:
+            by_evaluation = finding.stage == "lr" and finding.ranks == self.candidate.ranks
+            if finding.severity == "fault" and finding.stage not in stages:  # noqa: SIM102
+                if finding.cause not in UNEXPLAINED and not by_evaluation:
+                    self._add(finding)
 
     def _step(self, record: int) -> bool:
         candidate, reference = self.candidate, self.reference

@@ -38,7 +38,9 @@ def explain(findings: list[Finding], candidate: Side, reference: Side) -> list[F
     if candidate.fact("keras_on_torch"):
         for finding in findings:
             if finding.cause == "unequal-weighting":
-                finding.hint = "Keras deals whole batches to the ranks, and weights them equally: make them all one size."
+                finding.hint = (
+                    "Keras deals whole batches to the ranks, and weights them equally: make them all one size."
+                )
         return findings
     found = [finding for finding in findings if finding.cause != "shards-overlap"]
     if not any(finding.cause == "not-sharded" for finding in found):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from instep.checks.steps import rounding
 from instep.checks.steps.sides import Side
 from instep.results import Finding
-from instep.trace import NO_LOADER, Logged, Pass, RankTrace
+from instep.trace import NO_LOADER, PLATEAU, Logged, Pass, RankTrace
 
 _ABOUT_THE_RUN = re.compile(
     r"time|second|_ms\b|per_sec|/s\b|speed|throughput|mfu|flop|memory|\bmem|\beta\b|elapsed|duration|hp_metric"
@@ -35,7 +35,7 @@ class LoggedComparison:
 def values(trace: RankTrace) -> dict[Key, Logged]:
     seen: Counter[tuple[str, int]] = Counter()
     found = {}
-    for entry in trace.logged:
+    for entry in (entry for entry in trace.logged if entry.source != PLATEAU):
         found[entry.name, entry.step, seen[entry.name, entry.step]] = entry
         seen[entry.name, entry.step] += 1
     return found

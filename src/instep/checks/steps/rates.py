@@ -4,7 +4,7 @@ import math
 
 from instep.checks.steps.sides import Side
 from instep.results import Finding
-from instep.trace import Step
+from instep.trace import PLATEAU, Step
 
 
 def finding(candidate: Side, reference: Side) -> Finding | None:
@@ -34,7 +34,23 @@ def finding(candidate: Side, reference: Side) -> Finding | None:
                 return _schedule_differs(candidate, step, ours, expected, factor)
             if scaled is None and not math.isclose(factor, 1, rel_tol=1e-5):
                 scaled = _scaled(candidate, step, factor)
-    return scaled
+    return _decides_locally(candidate) or scaled
+
+
+def _decides_locally(side: Side) -> Finding | None:
+    """Pinned weights don't learn, so such a scheduler may not act within the budget. What it is told shows enough."""
+    told = [[entry for entry in trace.logged if entry.source == PLATEAU] for trace in side.traces]
+    for first, *others in zip(*told, strict=False):
+        if apart := [rank for rank, entry in enumerate(others, 1) if not _close([entry.value], [first.value])]:
+            message = (
+                f"{first.name} decides on {first.value:.6g} on rank 0 and on {others[apart[0] - 1].value:.6g} on "
+                f"rank {apart[0]}, so their learning rates will part."
+            )
+            hint = "Reduce the value across the ranks before the scheduler gets it."
+            return Finding(
+                cause="schedule-differs", stage="lr", step=first.step, ranks=apart, message=message, hint=hint
+            )
+    return None
 
 
 def _paired(step: Step, theirs: Step) -> list[tuple[float, float]]:

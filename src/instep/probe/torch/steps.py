@@ -16,7 +16,7 @@ from instep.probe.hooks import wrap
 from instep.probe.plan import Plan
 from instep.probe.torch import draws, fingerprints, group, loaders, models, shards
 from instep.probe.torch.tensors import TensorRecord
-from instep.trace import NO_LOADER, Pass, Step
+from instep.trace import NO_LOADER, PLATEAU, Pass, Step
 
 WATCHED_STEPS = 3  # of a full run, in which its samples are fingerprinted; later steps cost next to nothing
 _FLUSH_SECONDS = 1.0
@@ -226,6 +226,13 @@ def install(plan: Plan) -> None:
     wrap(torch.autograd, "backward", _untraced(observer.backward))
     register_optimizer_step_pre_hook(_untraced(observer.before_step))
     register_optimizer_step_post_hook(_untraced(observer.after_step))
+    if plan.pinned:
+
+        def decide(original: Any, scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
+            recorder.current().log("ReduceLROnPlateau", float(metrics), PLATEAU)
+            return original(scheduler, metrics, *args, **kwargs)
+
+        wrap(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", decide)
     if plan.guided:
 
         def make_optimizer(original: Any, *args: Any, **kwargs: Any) -> None:

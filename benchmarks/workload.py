@@ -1,0 +1,47 @@
+"""The DDP training that benchmarks/cost.py measures. Rank 0 prints its median step time and its peak memory."""
+
+import argparse
+import resource
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--model", choices=["small", "mlp", "gpt2"], default="mlp")
+parser.add_argument("--batch-size", type=int, default=256)
+parser.add_argument("--steps", type=int, default=40)
+args = parser.parse_args()
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+if args.model == "gpt2":
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    net, data = GPT2LMHeadModel(GPT2Config()), TensorDataset(*[torch.randint(50257, (64, 128))] * 2)
+else:
+    width = 1024 if args.model == "mlp" else 32
+    net = nn.Sequential(nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
+    data = TensorDataset(torch.randn(8192, 784), torch.randint(10, (8192,)))
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.AdamW(model.parameters())
+sampler = DistributedSampler(data)
+loader = DataLoader(data, args.batch_size, sampler=sampler)
+ends = []
+while len(ends) < args.steps:
+    sampler.set_epoch(len(ends))
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = model(x, labels=y).loss if args.model == "gpt2" else nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        ends.append(time.perf_counter())
+        if len(ends) == args.steps:
+            break
+if dist.get_rank() == 0:
+    steps = [after - before for before, after in zip(ends, ends[1:], strict=False)]
+    print("measured", statistics.median(steps[len(steps) // 5 :]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+dist.destroy_process_group()

@@ -1,0 +1,101 @@
+"""The Keras corpus: switches of tests/keras/scripts/train.py, with the outcome that each set must get."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from corpus.cases import Case
+
+from instep.procedures.steps import check_steps
+from instep.procedures.training import Bench
+from instep.setups import Setup
+from instep.store import CaseFolder
+
+SCRIPT = Path(__file__).parents[1] / "keras" / "scripts" / "train.py"
+ON_TENSORFLOW = "import tensorflow, keras, tf_keras"
+ON_TORCH = "import os, sys; os.environ['KERAS_BACKEND'] = 'torch'; sys.modules['tensorflow'] = None; import keras"
+
+
+def setup(switches, ranks, **more):
+    return Setup(script=SCRIPT, args=tuple(switches.split()), cwd=SCRIPT.parent, ranks=ranks, timeout=900, **more)
+
+
+@dataclass(frozen=True)
+class KerasCase(Case):
+    says: str = ""  # a part of a message or hint
+    always: bool = False  # CI runs it; the others are left to the exhaustive run
+
+    @property
+    def imports(self):
+        return ON_TORCH if "torch" in self.command.split() else ON_TENSORFLOW
+
+    def run(self, allocation, folder):
+        bench = Bench(allocation, CaseFolder(folder))
+        return check_steps(bench, setup(self.command, self.ranks), setup(self.command, 1), steps=self.steps)
+
+    def mistakes(self, result):
+        text = " ".join([*(f"{finding.message} {finding.hint}" for finding in result.findings), *result.details])
+        return super().mistakes(result) + [f"doesn't say {self.says!r}"] * (self.says not in text)
+
+
+def healthy(switches, *notes, **more):
+    return KerasCase(switches, notes=notes, **more)
+
+
+def faulty(switches, cause, stage, step=0, **more):
+    return KerasCase(switches, "fail", ((cause, stage, step),), **more)
+
+
+CASES = [
+    # Keras 3 under MirroredStrategy
+    healthy("dropout regularizer sample-weights noise", "same-order-every-epoch", "same-randomness", always=True),
+    healthy("tf.data per-replica-batch class-weights adam schedule", ranks=3, says="36 = 3 x 12", always=True),
+    healthy("named-devices scaled-rate tokens unseeded", "lr-scaled", ranks=4),
+    healthy("tf.data batchnorm", "batchnorm-per-rank", always=True),
+    healthy("synchronized mixed"),
+    healthy("tf.data long short-last", "unequal-weighting", says="epochs shortened", always=True),
+    healthy("loop regularizer dropout per-replica-batch", always=True),
+    healthy("loop from-function mean-over-replicas eager"),
+    faulty("clipnorm", "clipped-per-rank", "gradient", says="fault of Keras 3", always=True),
+    faulty("tf.data batchnorm last-of-one", "not-finite", "buffer", 10, says="no sample", always=True),
+    faulty("synchronized masked", "buffer-differs", "buffer", says="ignores synchronized", always=True),
+    faulty("odd-batch", "keras-crash", "control", says="divide"),
+    faulty("accumulate", "keras-crash", "control", says="gradient_accumulation_steps"),
+    faulty("several-steps", "keras-crash", "control", says="steps_per_execution"),
+    faulty("loop loss-unscaled", "gradient-scale", "gradient", says="compute_average_loss", always=True),
+    faulty("loop penalty-unscaled", "loss-differs", "loss", says="scale_regularization_loss", always=True),
+    faulty("loop clipped-by-hand", "clipped-per-rank", "gradient"),
+    KerasCase("no-strategy", "inconclusive", notes=("nothing-learned",), says="strategy"),
+    # Keras 3 under MultiWorkerMirroredStrategy
+    faulty("workers", "keras-crash", "control", says="tf_keras", always=True),
+    healthy("workers loop regularizer dropout"),
+    faulty("workers loop loss-unscaled", "gradient-scale", "gradient"),
+    faulty("workers loop unseeded", "shards-overlap", "data"),
+    faulty("workers loop clipnorm", "clipped-per-rank", "gradient", says="fault of Keras 3"),
+    # tf_keras under MirroredStrategy
+    healthy("tf_keras clipnorm dropout regularizer class-weights", always=True),
+    healthy("tf_keras legacy adam clipnorm schedule sample-weights tokens"),
+    healthy("tf_keras batchnorm several-steps", "batchnorm-per-rank"),
+    healthy("tf_keras synchronized masked"),
+    healthy("tf_keras tf.data mixed xla"),
+    healthy("tf_keras loop regularizer adam"),
+    faulty("tf_keras odd-batch", "unequal-weighting", "gradient", says="fault of Keras", always=True),
+    faulty("tf_keras loop loss-unscaled", "gradient-scale", "gradient"),
+    faulty("tf_keras loop penalty-unscaled", "loss-differs", "loss"),
+    faulty("tf_keras loop not-reduced", "gradients-not-synced", "gradient"),
+    # tf_keras under MultiWorkerMirroredStrategy
+    healthy("tf_keras workers clipnorm dropout regularizer sample-weights", always=True),
+    healthy("tf_keras workers tf.data per-worker-batch class-weights long", ranks=3),
+    healthy("tf_keras workers loop from-function unseeded"),
+    healthy("tf_keras workers tf.data batchnorm", "batchnorm-per-rank"),
+    faulty("tf_keras workers tf.data unseeded", "shards-overlap", "data", says="shuffle alike", always=True),
+    faulty("tf_keras workers tf.data sharded-twice", "samples-missing", "data", says="sharded twice", always=True),
+    faulty("tf_keras workers tf.data not-sharded", "not-sharded", "data"),
+    faulty("tf_keras workers odd-batch", "unequal-weighting", "gradient"),
+    faulty("tf_keras workers loop penalty-unscaled", "loss-differs", "loss"),
+    faulty("tf_keras workers stops-alone", "ranks-diverge", "control", 10),
+    # Keras 3 on torch under DataParallel
+    healthy("torch clipnorm dropout regularizer adam", always=True),
+    healthy("torch batchnorm", "batchnorm-per-rank"),
+    healthy("torch accumulate schedule"),
+    faulty("torch odd-count", "ranks-diverge", "control", 7),
+]

@@ -1,0 +1,126 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+
+import psutil
+import pytest
+
+from instep.engines import hardware
+from instep.engines.local import LocalEngine
+from instep.errors import MachineError
+from instep.procedures.training import Bench
+from instep.setups import Setup
+from instep.store import CaseFolder
+
+# Each rank leaves a daemon behind, in a session of its own.
+LINGERS = """
+import os, subprocess, sys, time
+daemon = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+print(os.getpid(), daemon.pid, flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def three_gpus(tmp_path, monkeypatch):
+    """A stand-in for nvidia-smi."""
+    ids = [f"GPU-{uuid.uuid4()}" for _ in range(3)]
+    listing = "".join(f"{index}, {name}, Test GPU\n" for index, name in enumerate(ids))
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ncat <<END\n{listing}END\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("instep.engines.local._GPU_LOCKS", tmp_path)
+    return ids
+
+
+@pytest.mark.parametrize(
+    ("visible", "entries"),
+    [("2,0", ["2", "0"]), ("", []), ("-1", []), ("1, 7, 0", ["1"]), ("0,0", ["0"]), ("NoDevFiles", [])],
+)
+def test_cuda_visible_devices_is_honoured(three_gpus, monkeypatch, visible, entries):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [gpu.entry for gpu in hardware.visible_gpus()] == entries
+
+
+def test_too_few_gpus_mean_cpu_processes_unless_they_are_required(three_gpus):
+    with LocalEngine().provision(4) as allocation:
+        assert (allocation.devices.kind, allocation.devices.backend) == ("cpu", "gloo")
+    with (
+        pytest.raises(MachineError, match="4 ranks need 4, but 3 are visible"),
+        LocalEngine().provision(4, require_gpus=True),
+    ):
+        pass
+
+
+def test_runs_never_share_a_gpu(three_gpus):
+    second = []
+
+    def wait_for_two():
+        with LocalEngine().provision(2) as allocation:
+            second.extend(slot.gpu for slot in allocation.slots)
+
+    with LocalEngine().provision(2) as first, LocalEngine().provision(1) as beside:
+        assert [slot.gpu for slot in (*first.slots, *beside.slots)] == ["0", "1", "2"]
+        waiting = threading.Thread(target=wait_for_two)
+        waiting.start()
+        waiting.join(1)
+        assert second == []
+    waiting.join(30)
+    assert len(set(second)) == 2
+
+
+def test_each_rank_gets_torchruns_environment_and_its_own_gpu(three_gpus, tmp_path):
+    names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES"]
+    (tmp_path / "train.py").write_text(f"import os, sys; print(*map(os.environ.get, {names}), *sys.argv[1:])")
+    setup = Setup(script=tmp_path / "train.py", args=("{ranks}", "$HOME;x"), cwd=tmp_path, ranks=2)
+    with LocalEngine().provision(2) as allocation:
+        training = Bench(allocation, CaseFolder(tmp_path)).train("candidate", setup)
+    assert training.devices.backend == "nccl"
+    assert [training.files.log(rank).read_text() for rank in (0, 1)] == [
+        "0 0 2 0,1 2 $HOME;x\n",
+        "1 1 2 0,1 2 $HOME;x\n",
+    ]
+
+
+def started_processes(folder):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        ids = [int(word) for log in folder.glob("**/*candidate/rank-*.log") for word in log.read_text().split()]
+        if len(ids) == 4:
+            return ids
+        time.sleep(0.1)
+    raise AssertionError("the ranks never started")
+
+
+def test_a_timeout_leaves_no_process(tmp_path):
+    (tmp_path / "train.py").write_text(LINGERS)
+    with LocalEngine().provision(2, cpu=True) as allocation:
+        setup = Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=2, timeout=0.1)
+        with Bench(allocation, CaseFolder(tmp_path)).start("candidate", setup) as running:
+            ids = started_processes(tmp_path)
+            training = running.wait()
+    assert (training.status, "timeout of 0.1 s" in training.message) == ("timeout", True)
+    assert not any(map(psutil.pid_exists, ids))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_ending_instep_leaves_no_process(tmp_path, instep_home, ending):
+    (tmp_path / "train.py").write_text(LINGERS)
+    command = [sys.executable, "-m", "instep", "check", "--cpu", "--ranks", "2", "train.py"]
+
+    def heed_interrupts():  # a shell's background job ignores them
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, preexec_fn=heed_interrupts) as instep:
+        started_processes(instep_home)
+        descendants = psutil.Process(instep.pid).children(recursive=True)
+        instep.send_signal(ending)
+        assert b"Traceback" not in instep.stderr.read()
+    _, alive = psutil.wait_procs(descendants, timeout=10)
+    assert len(descendants) >= 4
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
