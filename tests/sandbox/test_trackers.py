@@ -187,7 +187,7 @@ def test_the_trainer_and_accelerate_with_trackers_and_pushes(train, listener):
     ("package", "logger"),
     [
         ("lightning.pytorch", "[L.loggers.TensorBoardLogger('.'), L.loggers.CSVLogger('.'), L.loggers.WandbLogger()]"),
-        ("pytorch_lightning", "False"),
+        pytest.param("pytorch_lightning", "False", marks=pytest.mark.exhaustive),
     ],
     ids=["three loggers", "no logger"],
 )

@@ -13,7 +13,8 @@ from instep.setups import Setup
 from instep.store import CaseFolder
 
 
-def test_the_view_behaves_like_real_files_and_the_real_ones_stay(project, tmp_path):
+@pytest.mark.parametrize("removals_forgotten", [False, True])
+def test_the_view_behaves_like_real_files_and_the_real_ones_stay(project, tmp_path, removals_forgotten):
     for case in range(60):
         project.add({f"{case}/{name}": name for name in ("a", "b", "d/a", "d/e/a")})
         for link, target in {"link": "d", "to-a": "d/a", "d/up": "../b"}.items():
@@ -21,7 +22,9 @@ def test_the_view_behaves_like_real_files_and_the_real_ones_stay(project, tmp_pa
     twin = shutil.copytree(project.root, tmp_path / "twin", symlinks=True)
     script = Path(__file__).with_name("random_operations.py")
     expected = subprocess.run([sys.executable, script], cwd=twin, capture_output=True, text=True, check=True).stdout
-    seen = project.run_harmlessly(script.read_text())
+    # Until something is removed, look-ups take a shorter way. The cases are independent, so each can start with it.
+    forget = "    shutil.rmtree(_recorder.current().files.removed, ignore_errors=True)\n" * removals_forgotten
+    seen = project.run_harmlessly(script.read_text() + forget)
     for ours, real in zip(seen.splitlines(), expected.splitlines(), strict=True):
         assert ours == real
     assert 500 < expected.count("refused") < 1100

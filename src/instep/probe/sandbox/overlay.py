@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import posix
 import sys
 import threading
 from collections.abc import Iterable
-from stat import S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
+from stat import S_IFDIR, S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any, NamedTuple
 
 from instep.probe.layout import TrainingFolder
@@ -112,10 +113,12 @@ class Overlay:
         self._removed = os.path.realpath(files.removed)
         self._straight = {self._own, *(os.path.realpath(folder) for folder in straight if folder)}
         self._folders: dict[str, int] = {}  # the lower layer's, which the training can't change
+        self._settled = functools.lru_cache(1 << 16)(self._find_settled)  # loaders open millions of files
         self.created: dict[int, list[str]] = {}  # the paths written, for each thread that has asked
 
     def let_through(self, folder: str) -> None:
         self._straight.add(self.locate(folder, missing_ok=True).path)
+        self._settled.cache_clear()
 
     def as_seen(self, real: str) -> str:
         """The path by which the training knows a real one."""
@@ -130,7 +133,25 @@ class Overlay:
         if path[0] != "/":
             path = f"{posix.getcwd() if dir_fd is None else path_of(dir_fd)}/{path}"
         path = self.as_seen(path)
-        root = Place("", _mode(self._upper), 0o40000, posix.access(self._removed, os.F_OK))
+        marked = posix.access(self._removed, os.F_OK)
+        folder, _, last = path.rpartition("/")
+        if not marked and last not in ("", ".", "..") and (parent := self._settled(folder)):
+            place = self.child(parent, last)
+            if not S_ISLNK(place.mode) and place.path not in _KERNEL:
+                return place
+        return self._walk(path, marked, follow=follow, missing_ok=missing_ok)
+
+    def _find_settled(self, folder: str) -> Place | None:
+        """One of the user's folders. Its path can't lead elsewhere until the training removes something."""
+        try:
+            posix.stat(folder)  # so it doesn't lead through anything that only the view holds
+            place = self._walk(folder, False, follow=True, missing_ok=False)
+        except OSError:
+            return None
+        return place._replace(upper=S_IFDIR) if S_ISDIR(place.lower) and not place.straight else None
+
+    def _walk(self, path: str, marked: bool, *, follow: bool, missing_ok: bool) -> Place:
+        root = Place("", _mode(self._upper), S_IFDIR, marked)
         trail, links = [root], 0
         if path.startswith(self._own + "/") and "/.." not in path:  # whatever became of the folders above it
             trail.append(Place(self._own, lower=root.lower, straight=True))
