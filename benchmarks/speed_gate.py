@@ -8,26 +8,27 @@ thousands of trainings affordable they are short, have one rank, and are forked 
 
 import argparse
 import gc
-import importlib
 import json
+import multiprocessing
 import os
-import pkgutil
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
 import torch
 
-from instep import probe
 from instep.checks.full_options import FullOptions
 from instep.checks.limits import SpeedLimits
 from instep.checks.speed import check_speed
 from instep.engines import hardware
 from instep.probe import recorder, start
+from instep.probe.layout import TrainingFolder
 from instep.probe.plan import PLAN_VARIABLE, Plan
 from instep.procedures.full import train_full
 from instep.procedures.training import Bench
@@ -36,7 +37,7 @@ from instep.store import CaseFolder
 
 LIMIT = 0.1
 SLOWDOWN = 0.25
-STEPS = 150
+STEPS = 100
 
 
 def script(slowdown: float) -> None:
@@ -55,31 +56,55 @@ def script(slowdown: float) -> None:
             pass
 
 
-def in_child(plan: Plan, slowdown: float) -> NoReturn:
-    try:
-        os.environ[PLAN_VARIABLE] = str(plan.files.plan)
-        start.start()
-        script(slowdown)
-        recorder.current().end("exit")
-    except BaseException as error:
-        print(repr(error), flush=True)
-        os._exit(1)
-    os._exit(0)
+class Forker:
+    """A process with torch imported and the probe started, which forks once for each training."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = CaseFolder(folder).training("forked")
+        (self.files.work / "data").mkdir(parents=True)
+        plan = Plan(folder=str(self.files.root), temporary=str(self.files.work))
+        self.files.plan.write_text(json.dumps(asdict(plan)))
+        self.requests, theirs = multiprocessing.Pipe()
+        if not os.fork():
+            self.requests.close()
+            self._serve(theirs)
+
+    def _serve(self, requests: Connection) -> NoReturn:
+        status = 1
+        try:
+            os.environ[PLAN_VARIABLE] = str(self.files.plan)
+            start.start()
+            gc.freeze()  # or each child would copy the pages that its collector walks
+            while True:
+                slowdown = requests.recv()
+                if not (child := os.fork()):
+                    script(slowdown)
+                    recorder.current().end("exit")
+                    status = 0
+                    break
+                requests.send(os.waitpid(child, 0)[1])
+        finally:
+            os._exit(status)
+
+    def train(self, slowdown: float, files: TrainingFolder) -> None:
+        self.requests.send(slowdown)
+        assert self.requests.recv() == 0, "a training broke"
+        self.files.trace(0).rename(files.trace(0))
 
 
-def comparison(slowdown: float) -> dict[str, Any]:
+def processor_seconds() -> float:
+    family = [psutil.Process(), *psutil.Process().children()]
+    return sum(sum(process.cpu_times()[:4]) for process in family)
+
+
+def comparison(forker: Forker, slowdown: float) -> dict[str, Any]:
     limits = SpeedLimits(max_slowdown=LIMIT)
     with tempfile.TemporaryDirectory() as scratch:
         folder, setup = CaseFolder(Path(scratch)), Setup(module="script", cwd=Path(scratch), ranks=1)
 
         def forked(name: str, _: Callable[[], Training]) -> Training:
             files, began = folder.training(name), time.monotonic()
-            (files.work / "data").mkdir(parents=True)
-            plan = Plan(folder=str(files.root), temporary=str(files.work))
-            files.plan.write_text(json.dumps(asdict(plan)))
-            if not (child := os.fork()):
-                in_child(plan, slowdown if name.startswith("candidate") else 0.0)
-            assert os.waitpid(child, 0)[1] == 0, "a training broke"
+            forker.train(slowdown if name.startswith("candidate") else 0.0, files)
             devices, seconds = Devices("cpu", "gloo", ("",)), time.monotonic() - began
             return Training(setup=setup, files=files, devices=devices, status="finished", seconds=seconds)
 
@@ -105,7 +130,7 @@ def report(results: list[dict[str, Any]]) -> None:
                 print(f"| {len(own)} {title} | {rule} | {verdicts} | {runs:.1f} |")
     loads = sorted(result["load"] for result in results)
     print(f"\n{hardware.cores()} cores, load {loads[0]:.1f} to {loads[-1]:.1f}, median {loads[len(loads) // 2]:.1f}")
-    print(f"{sum(os.times()[:4]):.0f} s of processor time")
+    print(f"{processor_seconds():.0f} s of processor time")
 
 
 def main() -> None:
@@ -117,22 +142,21 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     script(0.0)  # loads what torch imports on first use
-    for module in pkgutil.walk_packages(probe.__path__, "instep.probe."):
-        if "keras" not in module.name and "boot" not in module.name:
-            importlib.import_module(module.name)
-    gc.freeze()  # or each child would copy the pages that its collector walks
+    scratch = tempfile.TemporaryDirectory()
+    forker = Forker(Path(scratch.name))
     # The two kinds are mixed evenly, so that both meet the same noise.
     kinds = [(place / options.same, 0.0) for place in range(options.same)]
     kinds += [(place / options.slowed, SLOWDOWN) for place in range(options.slowed)]
     results = []
     for _, slowdown in sorted(kinds):
-        results.append(comparison(slowdown))
+        results.append(comparison(forker, slowdown))
         if options.keep:
             with options.keep.open("a") as kept:
                 print(json.dumps(results[-1]), file=kept)
-        if sum(os.times()[:4]) > options.cpu_seconds:
+        if processor_seconds() > options.cpu_seconds:
             break
     report(results)
+    scratch.cleanup()
 
 
 if __name__ == "__main__":

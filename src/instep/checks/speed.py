@@ -9,7 +9,7 @@ import numpy as np
 from instep.checks.curves import LARGE_GAIN, suggest_accepting
 from instep.checks.limits import SpeedLimits
 from instep.checks.sheet import Sheet, counted, percent
-from instep.checks.timing import MIN_TIMED_STEPS, Estimate, Timing, plain_step_seconds, step_seconds
+from instep.checks.timing import MIN_TIMED_STEPS, Estimate, Timing, plain_step_seconds
 from instep.histories.frame import Floats
 from instep.results import CheckResult
 
@@ -63,7 +63,7 @@ def is_unclear(result: CheckResult) -> bool:
 
 def throughput(repeats: Sequence[Timing]) -> Estimate:
     """Steps stand in for samples that the probe couldn't count."""
-    return (repeats[0].samples or 1.0) / Estimate.of_times(step_seconds(repeats))
+    return (repeats[0].samples or 1.0) / Estimate.of_steps(repeats)
 
 
 def plain_throughputs(repeats: Sequence[Timing]) -> Floats:
@@ -78,7 +78,7 @@ def inference_throughput(repeats: Sequence[Timing]) -> Estimate | None:
 
 def _against_reference(sheet: Sheet, limits: SpeedLimits, ours: Sequence[Timing], theirs: Sequence[Timing]) -> None:
     batches = theirs[0].samples / ours[0].samples if ours[0].samples and theirs[0].samples else 1.0
-    ratio = Estimate.of_times(step_seconds(ours)) / Estimate.of_times(step_seconds(theirs)) * batches
+    ratio = Estimate.of_steps(ours) / Estimate.of_steps(theirs) * batches
     plain = plain_step_seconds(ours) / plain_step_seconds(theirs) * batches
     if limits.max_slowdown is not None:
         _gate(sheet, "slowdown", lambda times: percent(times - 1, "+"), 1 + limits.max_slowdown, ratio, plain, less=1)
@@ -86,10 +86,7 @@ def _against_reference(sheet: Sheet, limits: SpeedLimits, ours: Sequence[Timing]
         share = theirs[0].ranks / ours[0].ranks
         _gate(sheet, "scaling efficiency", percent, limits.min_efficiency, share / ratio, share / plain, floor=True)
     if (extra := limits.max_extra_seconds_per_epoch) is not None:
-        our_epoch, their_epoch = (
-            Estimate.of_times(step_seconds(side) * side[0].steps_per_epoch + [repeat.pause for repeat in side])
-            for side in (ours, theirs)
-        )
+        our_epoch, their_epoch = (Estimate.of_steps(side, per_epoch=True) for side in (ours, theirs))
         usual = their_epoch.value
         epoch = our_epoch / their_epoch * usual
         _gate(sheet, "extra time per epoch", lambda time: f"{time - usual:+.3g} s", usual + extra, epoch, less=usual)
@@ -206,12 +203,11 @@ def _counts_samples(sheet: Sheet, ours: Sequence[Timing]) -> bool:
 
 
 def _method(ours: Sequence[Timing], theirs: Sequence[Timing]) -> str:
-    times = [f"{Estimate.of_times(step_seconds(side)).value * 1000:.3g} ms" for side in (ours, theirs) if side]
+    times = [f"{Estimate.of_steps(side).value * 1000:.3g} ms" for side in (ours, theirs) if side]
     runs = f"{counted(len(ours), 'run')}{' of each side, interleaved' if theirs else ''}"
-    interval = "the interval over the runs" if len(ours) > 1 else "a factor of two either way, as it is one run"
     return (
         f"A step takes {' and in the reference '.join(times)}: {counted(len(ours[0].seconds), 'step')} timed after "
-        f"{ours[0].warmup} of warm-up, in {runs}. In brackets: {interval}."
+        f"{ours[0].warmup} of warm-up, in {runs}. In brackets is what so many runs leave open."
     )
 
 

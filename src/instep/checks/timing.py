@@ -82,8 +82,8 @@ def _inference(traces: Sequence[RankTrace]) -> tuple[float | None, float]:
     return sum(rates) or None, max(spent)
 
 
-def step_seconds(repeats: Sequence[Timing]) -> Floats:
-    """Each repeat's time per step, as far as it can be freed of what else the machine was doing.
+def _paces(repeats: Sequence[Timing]) -> tuple[Floats, float]:
+    """Each repeat's pace, and the factor that makes it the time per step, free of what else the machine was doing.
 
     Other work only ever adds time, so a run's fastest steps show its own pace. They miss the script's own slow steps,
     such as a stall in every tenth. Repeats tell the two apart, as only the second kind strikes the same steps each
@@ -93,7 +93,7 @@ def step_seconds(repeats: Sequence[Timing]) -> Floats:
     seconds = np.maximum([repeat.seconds[:shared] for repeat in repeats], 1e-9)
     relative = seconds / np.median(seconds, axis=1, keepdims=True)
     profile = np.clip(1.0, relative.min(axis=0), relative.max(axis=0))
-    return np.asarray(np.quantile(seconds, FASTEST, axis=1) * profile.mean() / np.quantile(profile, FASTEST))
+    return np.asarray(np.quantile(seconds, FASTEST, axis=1)), float(profile.mean() / np.quantile(profile, FASTEST))
 
 
 def plain_step_seconds(repeats: Sequence[Timing]) -> Floats:
@@ -107,6 +107,17 @@ class Estimate:
     value: float
     variance: float
     repeats: int
+    doubt: tuple[float, float] = (0.0, 0.0)  # how much further its logarithm may lie below, and above
+
+    @classmethod
+    def of_steps(cls, repeats: Sequence[Timing], *, per_epoch: bool = False) -> "Estimate":
+        """The time of a step or an epoch. Until there are enough repeats, its unevenness may all be the machine's."""
+        paces, unevenness = _paces(repeats)
+        seconds = paces * unevenness
+        if per_epoch:
+            seconds = seconds * repeats[0].steps_per_epoch + [repeat.pause for repeat in repeats]
+        doubt = max(0.0, math.log(unevenness)) if len(repeats) < ENOUGH_REPEATS else 0.0
+        return replace(cls.of_times(seconds), doubt=(doubt, 0.0))
 
     @classmethod
     def of_times(cls, seconds: Sequence[float] | Floats) -> "Estimate":
@@ -117,10 +128,14 @@ class Estimate:
         return cls(math.exp(fastest.mean()), float(variance), len(logs))
 
     def __truediv__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.value / other.value, self.variance + other.variance, min(self.repeats, other.repeats))
+        repeats, doubt = (
+            min(self.repeats, other.repeats),
+            (self.doubt[0] + other.doubt[1], self.doubt[1] + other.doubt[0]),
+        )
+        return Estimate(self.value / other.value, self.variance + other.variance, repeats, doubt)
 
     def __rtruediv__(self, number: float) -> "Estimate":
-        return replace(self, value=number / self.value)
+        return replace(self, value=number / self.value, doubt=self.doubt[::-1])
 
     def __mul__(self, number: float) -> "Estimate":
         return replace(self, value=self.value * number)
@@ -130,7 +145,7 @@ class Estimate:
         reach = stdtrit(_counted(self.repeats), 0.975) * math.sqrt(self.variance) if self.repeats > 1 else 0.0
         if self.repeats < ENOUGH_REPEATS:  # so few may all have met the same disturbance
             reach = max(reach, math.log(LONE_RUN_FACTOR) / self.repeats)
-        return self.value * math.exp(-reach), self.value * math.exp(reach)
+        return self.value * math.exp(-reach - self.doubt[0]), self.value * math.exp(reach + self.doubt[1])
 
 
 def _counted(repeats: int) -> int:

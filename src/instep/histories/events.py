@@ -22,16 +22,19 @@ def _crc_table() -> NDArray[np.uint32]:
     return table
 
 
-def _intact(content: bytes, starts: NDArray[np.int64], length: int) -> NDArray[np.bool_]:
-    """Whether the masked CRC-32C that follows each stretch of this length is right, for all stretches at once."""
-    data, table = np.frombuffer(content, np.uint8), _crc_table()
-    stretches = np.lib.stride_tricks.sliding_window_view(data, length + _TAIL)[starts]
-    crc = np.full(len(starts), 0xFFFFFFFF, np.uint32)
-    for column in stretches[:, :length].T:
+def checksums(stretches: NDArray[np.uint8]) -> NDArray[np.uint32]:
+    """The masked CRC-32C of each row, for all rows at once."""
+    crc, table = np.full(len(stretches), 0xFFFFFFFF, np.uint32), _crc_table()
+    for column in stretches.T:
         crc = table.take(crc.astype(np.uint8) ^ column) ^ (crc >> 8)
-    crc = ~crc
+    return np.asarray(((~crc >> 15) | (~crc << 17)) + np.uint32(0xA282EAD8), np.uint32)
+
+
+def _intact(content: bytes, starts: NDArray[np.int64], length: int) -> NDArray[np.bool_]:
+    """Whether each stretch of this length is followed by its checksum."""
+    stretches = np.lib.stride_tricks.sliding_window_view(np.frombuffer(content, np.uint8), length + _TAIL)[starts]
     stored = np.ascontiguousarray(stretches[:, length:]).view("<u4")[:, 0]
-    return np.asarray(((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8) == stored)
+    return np.asarray(checksums(stretches[:, :length]) == stored)
 
 
 def is_event_file(content: bytes) -> bool:
