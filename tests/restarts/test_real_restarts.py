@@ -17,7 +17,9 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 def run(tmp_path):
     def run(check, words, script="resumable.py", ranks=2, **options):
         (cwd := tmp_path / f"project-{check.__name__}").mkdir()
-        setup = Setup(script=Path(__file__).with_name(script), args=tuple(words.split()), cwd=cwd, ranks=ranks, timeout=300)
+        setup = Setup(
+            script=Path(__file__).with_name(script), args=tuple(words.split()), cwd=cwd, ranks=ranks, timeout=300
+        )
         with LocalEngine().provision(ranks, cpu=True) as allocation:
             result = check(Bench(allocation, CaseFolder(tmp_path / "case")), setup, **options)
         print(as_text(Result(checks=[result])))

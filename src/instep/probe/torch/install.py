@@ -8,7 +8,7 @@ import torch
 
 from instep.probe import batch_size, seeds
 from instep.probe.plan import Plan
-from instep.probe.torch import controls, draws, group, launchers, loaders, models, patches, stand_in, steps
+from instep.probe.torch import controls, draws, group, idle_steps, launchers, loaders, models, patches, stand_in, steps
 
 
 def install(plan: Plan) -> None:
@@ -22,6 +22,7 @@ def install(plan: Plan) -> None:
     loaders.install()
     draws.install()
     steps.install(plan)
+    idle_steps.install()
     if plan.pinned:
         controls.install(plan)
     if plan.restart:
