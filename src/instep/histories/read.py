@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from instep.errors import InputError
-from instep.histories import events, mlflow, records
+from instep.histories import events, marked, mlflow, records
 from instep.histories.documents import read_document
 from instep.histories.folders import read_folder
 from instep.histories.frame import COLUMNS, Unreadable
@@ -105,10 +105,10 @@ def decode(content: bytes) -> str:
 
 
 def _read_text(text: str, file_name: str) -> pd.DataFrame:
-    if records.MLPERF_MARK + '{"' in text:
-        return records.read_mlperf(text)
-    if records.DLLOGGER_MARK + '{"' in text:
-        return records.read_dllogger(text)
+    if marked.MLPERF_MARK + '{"' in text:
+        return marked.read_mlperf(text)
+    if marked.DLLOGGER_MARK + '{"' in text:
+        return marked.read_dllogger(text)
     if text.startswith(
         ("```", "//")
     ):  # pasted from a chat, or given a comment; blanked so that lines keep their numbers
