@@ -115,7 +115,7 @@ def _essence(automation: AutomationCore) -> object:
 
 
 def longest_gap(schedule: Schedule) -> timedelta:
-    """The longest wait between two runs in the next days: a weekend, for a suite that runs on weekdays."""
+    """The longest wait between two runs to come: a weekend, for a suite that runs on weekdays."""
     times = CronSim(schedule.cron, datetime.now(ZoneInfo(schedule.timezone)))
     seconds = (time.timestamp() for time in islice(times, 12_000))
     return timedelta(seconds=max((later - earlier for earlier, later in pairwise(seconds)), default=86_400))

@@ -149,6 +149,7 @@ LOST = MachineError("The node was lost.", passing=True)
         ([LOST], 0.95, "pass", 2),
         ([LOST] * 5, 0.95, "error", 3),
         ([MachineError("The job was refused.")], 0.95, "error", 1),
+        ([ZeroDivisionError()], 0.95, "error", 1),
         ([], 0.5, "fail", 1),
     ],
 )
@@ -163,3 +164,20 @@ def test_required_gpus_that_are_missing_are_an_error(run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     [check] = run(quick("case", 1), Site(require_gpus=True)).checks
     assert check.verdict == "error" and "GPUs are required" in check.summary
+
+
+def test_a_case_queues_while_another_measures_speed_and_can_be_cancelled_there(run):
+    heard = []
+    engine = LocalEngine(cancelled=lambda: bool(heard), progress=heard.append)
+    with LocalEngine().provision(1, cpu=True, alone=True), pytest.raises(MachineError, match="cancelled"):
+        run(quick("case", 1), Site(engine=engine, cancelled=engine.cancelled))
+    assert heard == ["waiting for devices that another case or run holds"]
+
+
+@pytest.mark.slow
+def test_a_preflight_comes_before_the_trainings_and_cases_share_it(run):
+    phases = []
+    site = Site(cpu=True, proofs={}, perform=lambda phase, label, work: phases.append(phase) or work())
+    outcomes = [run(quick("case", 1).replace("ranks: 1", "ranks: 2"), site) for _ in range(2)]
+    assert " ".join(phases) == "provision preflight train collect check provision train collect check"
+    assert all("a sum of ones is 2" in outcome.about["preflight"][-1] for outcome in outcomes)

@@ -152,6 +152,13 @@ def test_a_deployment_run_exits_0_only_on_a_pass(team, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_schedule_fires(team):
+    run = until(team.nightly_runs)[0]
+    team.stop_schedule()
+    assert run["auto_scheduled"] and team.result(run["id"])["suite"] == "scheduled"
+
+
+@pytest.mark.slow
 def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(team, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
@@ -162,9 +169,10 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
     assert any("retried: FAIL" in notice and "flaky" in notice for notice in team.notices)
 
     (tmp_path / "score.txt").write_text("0.95")
+    # Without WebGL, as the run's graph would be redrawn in software all the time.
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium")) as browser,
+        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-3d-apis"]) as browser,
     ):
         page = browser.new_page()
         page.route(lambda url: not url.startswith(team.ui), lambda route: route.abort())
@@ -179,7 +187,8 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
         page.locator("button[aria-haspopup=menu]").first.click()
         page.get_by_role("menuitem", name="Retry").click()
         page.get_by_role("button", name="Retry").click()
-        assert team.ending(run, attempt=2) == "Completed"
+        until(lambda: team.get(f"/flow_runs/{run}")["state_name"] != "Fail")
+    assert team.ending(run, attempt=2) == "Completed"
 
     result = team.result(run)
     folder = Path(result["folder"])
@@ -190,13 +199,6 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
     assert (folder / "cases/steady/candidate/rank-0.log").read_text() == "token: ***\n"
     told = [team.post(f"/{kind}/filter") for kind in ("logs", "artifacts", "task_runs", "flow_runs")]
     assert SECRET not in json.dumps([told, team.notices, result])
-
-
-@pytest.mark.slow
-def test_the_schedule_fires(team):
-    run = until(team.nightly_runs)[0]
-    team.stop_schedule()
-    assert run["auto_scheduled"] and team.result(run["id"])["suite"] == "scheduled"
 
 
 @pytest.mark.slow

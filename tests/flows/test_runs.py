@@ -2,6 +2,7 @@
 
 import errno
 import json
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from instep.render.notice import notice_of
 from instep.render.words import news
 from instep.results import CheckResult, Curve, Verdict
 from instep.suite.load import load_suite
+from instep.suite.models import Schedule
 
 OTHER = "name: b, script: train.py, ranks: 2, checks: [steps]"
 
@@ -100,6 +102,13 @@ def test_a_failure_and_a_recovery_send_a_notice_and_a_quiet_night_none(path):
         None,
     ]
     assert news(results[1]) == [f"b: fail now, pass in run {results[0].about['run']}."]
+
+
+def test_a_missed_night_is_measured_from_the_schedules_longest_gap():
+    from instep.flows.deploy import longest_gap
+
+    assert longest_gap(Schedule(cron="0 2 * * 1-5")) == timedelta(days=3)
+    assert longest_gap(Schedule(cron="0 4 * * *", timezone="Europe/Berlin")) == timedelta(hours=25)
 
 
 def test_pruning_keeps_results_and_figures_and_spares_what_is_new_in_use_or_a_baseline(path):

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from instep.render.html import as_html
 from instep.render.junit import as_junit
-from instep.render.markdown import case_page
+from instep.render.markdown import case_page, trends_page
 from instep.render.notice import notice_of
 from instep.render.plots import MAX_POINTS, _thinned
 from instep.results import CheckResult, Curve, Figure, Finding, GapMap, Result, Verdict
@@ -71,6 +71,13 @@ def test_the_report_starts_with_the_verdict_and_needs_nothing_else(result):
     assert all(address.startswith(("data:image/png", "#")) for address in page.addresses)
     order = ["FAIL", "New since the last run", "instep run suite.yaml --case=a", "Trends"]
     assert sorted(order, key=page.texts.index) == order
+
+
+def test_trends_are_plotted_in_their_artifact_and_in_the_report(result):
+    curve = Curve("throughput", "each run", [0, 1, 2], [5.0, 5.0, 4.0], "run", {2: "abc1234"})
+    trends = [CheckResult(case="a", check="trend", verdict=Verdict.PASS, summary="1 change.", curves=[curve])]
+    assert trends_page(trends).count("data:image/png") == 1
+    assert Page(as_html(result, trends)).tags.count("img") == 3
 
 
 def test_junit_counts_an_undecided_check_as_an_error(result):

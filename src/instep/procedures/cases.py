@@ -132,7 +132,7 @@ def run_case(case: Case, folder: CaseFolder, site: Site | None = None) -> Outcom
         try:
             _attempt(case, folder, site, outcome)
             break
-        except (MachineError, OSError) as error:
+        except Exception as error:  # the suite's other cases can still run
             if site.cancelled():
                 raise
             if pause is None or not getattr(error, "passing", False):

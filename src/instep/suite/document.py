@@ -111,6 +111,8 @@ def _syntax_message(path: Path, error: MarkedYAMLError) -> str:
     message = f"{path}, line {mark.line + 1}: not valid YAML: {problem}"
     if error.context_mark and error.context_mark.line != mark.line:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
+    if "\N{NO-BREAK SPACE}" in path.read_text(encoding="utf-8", errors="replace"):
+        return f"{message}. The file holds no-break spaces, as text from a web page does: make them plain ones."
     if "\\t" in problem:
         return f"{message}. Indent with spaces, not tabs."
     return f"{message}. Check the indentation and brackets, and put text that holds `{{`, `: ` or `#` in quotes."
