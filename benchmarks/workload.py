@@ -1,6 +1,7 @@
 """The DDP training that benchmarks/cost.py measures. Rank 0 prints its median step time and its peak memory."""
 
 import argparse
+import itertools
 import resource
 import statistics
 import time
@@ -42,6 +43,6 @@ while len(ends) < args.steps:
         if len(ends) == args.steps:
             break
 if dist.get_rank() == 0:
-    steps = [after - before for before, after in zip(ends, ends[1:], strict=False)]
+    steps = [after - before for before, after in itertools.pairwise(ends)]
     print("measured", statistics.median(steps[len(steps) // 5 :]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 dist.destroy_process_group()

@@ -200,9 +200,8 @@ def test_torchrun_in_a_shell_script_with_hydra(check):
     body = textwrap.indent(
         SMALL.format(before="", each_step="torch.save(step, 'last.pt')", width="config.width"), "    "
     )
-    Path("train.py").write_text(
-        f"import hydra\n\n@hydra.main('.', 'config', None)\ndef main(config):\n    assert config.width == 5{body}\nmain()\n"
-    )
+    head = "import hydra\n\n@hydra.main('.', 'config', None)\ndef main(config):\n    assert config.width == 5"
+    Path("train.py").write_text(f"{head}{body}\nmain()\n")
     Path("train.sh").write_text('set -e\ntorchrun --nproc_per_node=2 train.py width=5 "$@"\n')
     code, output, _ = check("--", "bash", "train.sh")
     assert (code, "2 ranks against 1 process" in output) == (0, True), output

@@ -25,7 +25,7 @@ def install() -> None:
     def parse(original: Any, *args: Any, **kwargs: Any) -> Any:
         namespace, rest = original(*args, **kwargs)
         if frames.users_frames(sys._getframe()) and any(map(_is_named, vars(namespace))) and (sizes := _sizes()):
-            _change(vars(namespace), *sizes, depth=0)
+            _change(vars(namespace), sizes, depth=0)
         return namespace, rest
 
     when_imported("argparse", lambda module: wrap(module.ArgumentParser, "parse_known_args", parse))
@@ -36,8 +36,8 @@ def enlarge() -> None:
     if not (sizes := _sizes()):
         return
     for frame in frames.users_frames(sys._getframe()):
-        _change(frame.f_globals, *sizes, depth=2)
-        if frame.f_locals is not frame.f_globals and _change(frame.f_locals, *sizes, depth=2):  # noqa: SIM102
+        _change(frame.f_globals, sizes, depth=2)
+        if frame.f_locals is not frame.f_globals and _change(frame.f_locals, sizes, depth=2):  # noqa: SIM102
             if sys.version_info < (3, 13):  # until then, f_locals is a copy
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
@@ -50,8 +50,8 @@ def _is_named(name: Any) -> bool:
     return isinstance(name, str) and _NAMED_LIKE_A_BATCH.match(name.lower()) is not None
 
 
-def _change(variables: Any, old: int, new: int, depth: int) -> bool:
-    changed = False
+def _change(variables: Any, sizes: list[int], depth: int) -> bool:
+    (old, new), changed = sizes, False
     for name in list(variables)[:1000]:
         with contextlib.suppress(Exception):  # a configuration object may refuse to be read or set
             value = variables[name]
@@ -60,7 +60,7 @@ def _change(variables: Any, old: int, new: int, depth: int) -> bool:
                     variables[name] = new
                     changed = True
             elif depth and not str(name).startswith("__") and (inner := _settings(value)) is not None:
-                _change(inner, old, new, depth - 1)
+                _change(inner, sizes, depth - 1)
     return changed
 
 

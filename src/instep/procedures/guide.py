@@ -47,7 +47,8 @@ def build(candidate: Training, reference: Setup, matching: Matching, *, pinned: 
     if not pinned and not reference.match_batch:
         own_batch = "always" if any(map(_BATCH_ARGUMENT.search, reference.args)) else "if-changed"
     samples = sum(trace.steps[0].samples for trace in traces if trace.steps)
-    weights, buffers = {}, {}
+    weights: dict[str, list[int]] = {}
+    buffers: dict[str, list[int]] = {}
     for step in first.steps:
         for name, shape in step.shapes.items():
             (buffers if name in step.buffer else weights)[name] = shape

@@ -59,6 +59,7 @@ class _Walk:
         self.result, self.earlier, self.noise = result, earlier, noise
         self.candidate, self.reference = result.candidate, result.reference
         self.same_weights = True  # false from a fault on after which the sides compute other things
+        self._same_world = self.candidate.world == self.reference.world
         self.sizes: dict[str, float] = {}
 
     def run(self) -> Comparison:
@@ -120,11 +121,12 @@ class _Walk:
         result, step, telling = self.result, gradients.steps[0].step, gradients.telling
         is_same_data = same_data(gradients.steps, self.reference.records[record])
         recorded = any(one.fetched or one.inputs for one in gradients.steps)
-        if telling.outside and not is_same_data and (recorded or self.candidate.world != self.reference.world):
-            if recorded or not (gradients.scale() or gradients.same_loss()):
-                self._stop_updates(step)
-                self._undecided(_data_differs(gradients, self.reference))
-                return
+        # Where no samples could be seen at all, a matching loss or an exact factor vouches for them.
+        vouched = not recorded and (gradients.scale() or gradients.same_loss() or self._same_world)
+        if telling.outside and not is_same_data and not vouched:
+            self._stop_updates(step)
+            self._undecided(_data_differs(gradients, self.reference))
+            return
         self._measure(gradients, step)
         if not telling.outside and synced:
             self._update(record, gradients)
@@ -197,9 +199,9 @@ class _Walk:
         """Rounding at a kink strikes at random steps; a fault strikes the same tensors at the same step again."""
         if self.earlier is None:
             return True
-        if stage == "update" and (until := self.earlier.updates_until) is not None:
-            if until <= self.candidate.records[record][0].step:
-                return True
+        until = self.earlier.updates_until
+        if stage == "update" and until is not None and until <= self.candidate.records[record][0].step:
+            return True  # the earlier run could not look
         before, now = self.earlier.outliers.get((stage, record), {}), self.result.outliers[stage, record]
         return any(name in before and 0.1 < gap / before[name] < 10 for name, gap in now.items())
 

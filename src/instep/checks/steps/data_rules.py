@@ -1,5 +1,6 @@
 """Faults in which samples the ranks read. The reference shares some of them, so these look at the candidate's own."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -8,8 +9,8 @@ from numpy.typing import NDArray
 
 from instep.checks.steps.samples import is_sliced
 from instep.checks.steps.sides import Side
-from instep.results import Finding
-from instep.trace import Pass
+from instep.results import Finding, Severity
+from instep.trace import Pass, Step
 
 # All the indices of a rank's pass, by rank and pass number, if they were kept.
 Orders = Callable[[int, int], NDArray[np.int64] | None]
@@ -42,14 +43,14 @@ def _epochs(side: Side) -> list[list[Pass]]:
 
 
 def _finding(side: Side, cause: str, step: int, message: str, hint: str, *, note: bool = False) -> Finding:
-    severity = "note" if note else "fault"
+    severity: Severity = "note" if note else "fault"
     return Finding(
         cause=cause, stage="data", step=step, ranks=side.ranks, message=message, hint=hint, severity=severity
-    )  # type: ignore[arg-type]
+    )
 
 
 def _same_batches(side: Side, sliced: bool) -> Iterator[Finding]:
-    def batch(steps: list, rank: int) -> Counter[int]:  # type: ignore[type-arg]
+    def batch(steps: list[Step], rank: int) -> Counter[int]:
         step = steps[rank]
         return Counter(step.fetched if step.fetched and not sliced else [m for rows in step.inputs for m in rows])
 
@@ -147,7 +148,7 @@ def _epoch_size(one: Pass) -> int:
 
 
 def _same_order(side: Side, epochs: list[list[Pass]], orders: Orders) -> Iterator[Finding]:
-    for before, after in zip(epochs, epochs[1:], strict=False):
+    for before, after in itertools.pairwise(epochs):
         if not (after[0].shuffled and before[0].dataset_mark == after[0].dataset_mark):
             continue
         pairs = [(orders(r, a.number), orders(r, b.number)) for r, a, b in zip(side.ranks, before, after, strict=True)]

@@ -52,7 +52,7 @@ def compare(candidate: Side, reference: Side, *, ignored: set[str], only: set[st
     result = LoggedComparison()
     ranks, expected = [values(trace) for trace in candidate.traces], values(reference.traces[0])
     by_name: dict[str, Finding] = {}
-    evaluations = [_evaluations(side) for side in (candidate, reference)]
+    ours, references = _evaluations(candidate), _evaluations(reference)
     comparable: dict[int, bool] = {}
     for key, entry in ranks[0].items():
         name = entry.name
@@ -61,8 +61,8 @@ def compare(candidate: Side, reference: Side, *, ignored: set[str], only: set[st
         theirs, others = expected[key].value, [rank[key].value for rank in ranks[1:] if key in rank]
         is_evaluation = _is_evaluation(candidate, entry)
         if is_evaluation and entry.step not in comparable:
-            comparable[entry.step] = _same_samples(candidate, *(each[entry.step] for each in evaluations), result)
-        if all(close(value, theirs) for value in (entry.value, *others)) or (close(entry.value, theirs) and others):
+            comparable[entry.step] = _same_samples(candidate, ours[entry.step], references[entry.step], result)
+        if close(entry.value, theirs):
             result.matched.add(name)
         elif not math.isfinite(entry.value) and not math.isfinite(theirs):
             continue
@@ -73,10 +73,10 @@ def compare(candidate: Side, reference: Side, *, ignored: set[str], only: set[st
             result.skipped.add(name)
         elif only is None or name in only:
             apart = any(not close(value, entry.value) for value in others)
-            sharded = _is_sharded(evaluations[0][entry.step])
+            sharded = _is_sharded(ours[entry.step])
             local = apart or (sharded and not others and not entry.collectives)
             by_name[name] = _finding(candidate, entry, theirs, "metric-not-reduced" if local else "metric-differs")
-            by_name[name].message += _repeats(evaluations[0][entry.step], evaluations[1][entry.step]) * (not local)
+            by_name[name].message += _repeats(ours[entry.step], references[entry.step]) * (not local)
             result.differing.add(name)
             result.may_be_one_shard |= sharded and not local and not others
             result.may_be_timings |= not _OF_QUALITY.search(name.lower())

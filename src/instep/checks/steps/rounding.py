@@ -23,7 +23,8 @@ class Noise:
     metrics: set[str] = field(default_factory=set)  # logged values that don't repeat, such as timings
 
     def widen(self, stage: str, names: list[str], limits: Array) -> Array:
-        return limits * np.array([max(1.0, TIMES_THE_NOISE * self.ratios.get((stage, name), 0.0)) for name in names])
+        factors = [max(1.0, TIMES_THE_NOISE * self.ratios.get((stage, name), 0.0)) for name in names]
+        return np.asarray(limits * factors)
 
 
 def gradient_limits(reference: Array) -> Array:

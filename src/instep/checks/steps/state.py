@@ -59,7 +59,7 @@ def not_finite(side: Side, record: int) -> Finding | None:
         return Finding(cause="not-finite", stage="loss", step=steps[0].step, ranks=bad, message=message, hint=hint)
     for field in ("gradient", "update", "buffer"):
         names = [name for name in names_in(steps, field) if name not in by_design]
-        finite = np.isfinite(side.sketches(record, field, names, add_shards=False)).all(axis=2)
+        finite = np.isfinite(side.sketches(record, field, names, add_shards=False).sum(axis=2))
         if not finite.all():
             tensor = names[int(np.flatnonzero(~finite.all(axis=0))[0])]
             ranks = [int(rank) for rank in np.flatnonzero(~finite.all(axis=1))]
@@ -80,7 +80,7 @@ def not_finite(side: Side, record: int) -> Finding | None:
 def _non_finite_from_the_start(side: Side) -> set[str]:
     """Such as an attention mask of minus infinity."""
     names = [name for name in side.records[0][0].start if name in side.records[0][0].buffer]
-    finite = np.isfinite(side.sketches(0, "start", names)).all(axis=(0, 2))
+    finite = np.isfinite(side.sketches(0, "start", names).sum(axis=(0, 2)))
     return {name for name, is_finite in zip(names, finite, strict=True) if not is_finite}
 
 

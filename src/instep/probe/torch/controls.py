@@ -16,6 +16,7 @@ from instep.probe.torch import models, shards
 from instep.probe.torch.patches import patch
 
 _HALF = (torch.float16, torch.bfloat16)
+_UNNAMED = "unnamed"  # a layer without weights, or one that torch.compile is tracing
 _RAMP = 0.1  # the width over which ReLU's slope rises from 0 to 1
 
 
@@ -23,6 +24,8 @@ def install(plan: Plan) -> None:
     _turn_dropout_off()
     _keep_to_float32()
     patch(functional, "batch_norm", _batch_norm)
+    if plan.guided:
+        wrap(torch, "compile", _compile)
     if plan.confirming:
         _smooth_kinks()
 
@@ -149,12 +152,21 @@ def _batch_norm(original: Any) -> Any:
 @torch._disable_dynamo
 def _rows_to_normalise(weight: Any, running_mean: Any, size: int) -> list[list[int]]:
     this = recorder.current()
-    name = models.name_of(weight) or "unnamed"
+    name = models.name_of(weight) or _UNNAMED
     if not this.plan.guided:
         this.add_to_fact("batchnorm", name)
-    elif name in this.guide.get("batchnorm", ()):
+    elif this.guide.get("merged", 1) > 1 and {name, _UNNAMED} & set(this.guide["batchnorm"]):
         return shards.split(size)
     return []
+
+
+def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A compiled graph can't follow shards that change from step to step."""
+    compiled, guide = original(*args, **kwargs), recorder.current().guide
+    if guide["batchnorm"] and guide["merged"] > 1:
+        _applied("the reference not compiled")
+        torch._dynamo.config.disable = True
+    return compiled
 
 
 def _smooth_kinks() -> None:

@@ -53,6 +53,8 @@ class Epoch:
 
     def save(self) -> None:
         this = recorder.current()
+        if not self.record.finished and self.record.batches == self.record.length:
+            _finish(self, self.delivered_at)  # Lightning counts the batches, and never asks for one too many
         if this.header and not this.plan.guided:
             path = this.files.data("served", this.rank, self.record.number)
             path.write_bytes(pickle.dumps((self.served, self.exported), protocol=4))
@@ -225,7 +227,7 @@ def _match(key: str, site: str, size: int | None, shuffled: bool) -> dict[str, A
     free = [theirs for theirs in recorder.current().guide.get("loaders", []) if theirs not in _matches.values()]
 
     def likeness(theirs: dict[str, Any]) -> int:
-        return 8 * (theirs["key"] == key) + 4 * (theirs["dataset_size"] == size) + 2 * (theirs["site"] == site)
+        return int(8 * (theirs["key"] == key) + 4 * (theirs["dataset_size"] == size) + 2 * (theirs["site"] == site))
 
     best = max(free, key=lambda theirs: likeness(theirs) + (theirs["shuffled"] == shuffled), default=None)
     return best if best and (likeness(best) or best["shuffled"] == shuffled) else None
@@ -243,10 +245,15 @@ def _next(original: Any, iterator: Any) -> Any:
         item = original(iterator)
     except StopIteration:
         if tap.epoch and not tap.epoch.record.finished:
-            _finish(tap.epoch)
+            _finish(tap.epoch, time.perf_counter())
+            recorder.current().evaluated |= not tap.epoch.record.training
         raise
     epoch = tap.epoch
     assert epoch is not None
+    if recorder.current().evaluated:  # so what other passes have delivered went into an evaluation
+        for other in _open:
+            if other is not epoch and not other.record.training:
+                other.unused.clear()
     size = epoch.sizes.popleft() if epoch.sizes else 0
     batch = item if isinstance(item, Fetched) else Fetched(item, size)
     result, batch.data = batch.data, None
@@ -264,14 +271,11 @@ def _next(original: Any, iterator: Any) -> Any:
     return result
 
 
-def _finish(epoch: Epoch) -> None:
+def _finish(epoch: Epoch, when: float) -> None:
     this = recorder.current()
     epoch.record.finished = True
     if not epoch.record.training and epoch.samples:
-        this.evaluated = True
-        this.fact(
-            "inference", [*this.facts.get("inference", [])[-63:], [epoch.samples, time.perf_counter() - epoch.began]]
-        )
+        this.fact("inference", [*this.facts.get("inference", [])[-63:], [epoch.samples, when - epoch.began]])
 
 
 def consume(model_rows: int | None) -> list[Fetched]:
