@@ -5,11 +5,12 @@ import pytest
 
 from instep.cli import main
 from instep.errors import MachineError
-from instep.procedures.preflight import judge
+from instep.procedures.preflight import framework_of, judge
+from instep.setups import Setup
 
 
 def proofs(**changes):
-    right = {"versions": {"torch": "2"}, "over": "gloo", "members": 2, "sum": 2, "mean": 0.5, "gather": [0, 1]}
+    right = {"versions": {"torch": "2"}, "over": "gloo", "sum": 2, "mean": 0.5, "gather": [0, 1]}
     return {0: {**right, "node": "a"}, 1: {**right, "node": "b", **changes}}
 
 
@@ -40,7 +41,7 @@ def test_doctor_proves_the_collectives_on_real_ranks(capsys, instep_home):
     assert not list(instep_home.rglob("*.log"))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_doctor_proves_tensorflows_collectives(capsys):
     assert main(["doctor", "--cpu", "--framework", "tensorflow"]) == 0
     assert "Collectives over MirroredStrategy: a sum of ones is 2" in capsys.readouterr().out
@@ -56,3 +57,18 @@ def test_doctor_does_not_pass_an_interpreter_without_a_framework(tmp_path, capsy
 def test_doctor_refuses_wrong_usage(arguments, capsys):
     assert main(["doctor", *arguments]) == 2
     assert "Traceback" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "framework"),
+    [
+        ("import numpy as np, tensorflow as tf", "tensorflow"),
+        ("\ufefffrom keras import layers\r\n", "tensorflow"),
+        ("import os, torch\nimport tensorflow", "torch"),
+        ("os.environ['KERAS_BACKEND'] = 'torch'\nimport keras", "torch"),
+        ("# import keras", "torch"),
+    ],
+)
+def test_the_scripts_own_framework_is_the_one_proved(tmp_path, text, framework):
+    (tmp_path / "train.py").write_text(text)
+    assert framework_of(Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=2)) == framework

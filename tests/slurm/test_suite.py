@@ -77,3 +77,33 @@ def test_doctor_proves_that_both_nodes_see_the_run_folder(instep, tmp_path):
     (tmp_path / "suite.yaml").write_text(SUITE.replace("partition: gpu", "partition: nowhere"))
     done = instep("doctor", "suite.yaml")
     assert done.returncode == 4 and "ERROR  Slurm refused the job: invalid partition" in done.stdout
+
+
+KERAS = """
+import numpy as np, tensorflow as tf, tf_keras as keras
+
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+keras.utils.set_random_seed(0)
+x = np.random.RandomState(0).randn(64, 4).astype("float32")
+with strategy.scope():
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+model.fit(tf.data.Dataset.from_tensor_slices((x, x.sum(1))).batch(16), epochs=2, verbose=0)
+"""
+
+
+@pytest.mark.exhaustive
+def test_keras_workers_on_two_nodes(instep, tmp_path):
+    (tmp_path / "train.py").write_text(KERAS)
+    done = instep("run", "suite.yaml", "--case", "healthy", "--json", "result.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    checks = json.loads((tmp_path / "result.json").read_text())["checks"]
+    assert [check["verdict"] for check in checks] == ["pass", "pass"]
+
+
+@pytest.mark.exhaustive
+def test_doctor_proves_tensorflows_collectives_between_nodes(instep, tmp_path):
+    (tmp_path / "train.py").write_text(KERAS)
+    done = instep("doctor", "suite.yaml")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Collectives over MultiWorkerMirroredStrategy: a sum of ones is 2" in done.stdout

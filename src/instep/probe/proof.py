@@ -33,33 +33,25 @@ def _with_torch(gpu: bool) -> dict[str, Any]:
     dist.all_reduce(rank)
     results = {"sum": ones.item(), "mean": rank.item() / len(gathered), "gather": [each.item() for each in gathered]}
     dist.destroy_process_group()
-    return {
-        "versions": versions,
-        "over": "NCCL" if gpu else "gloo",
-        "members": int(os.environ["WORLD_SIZE"]),
-        **results,
-    }
+    return {"versions": versions, "over": "NCCL" if gpu else "gloo", **results}
 
 
-def _with_tensorflow(gpu: bool) -> dict[str, Any]:
-    """Among one node's devices: between nodes TensorFlow would open a port to everyone."""
-    if int(os.environ["LOCAL_RANK"]):
+def _with_tensorflow(_: bool) -> dict[str, Any]:
+    """The probe gives either strategy its devices. Workers open ports to everyone, so one node does without them."""
+    one_node = os.environ["GROUP_WORLD_SIZE"] == "1"
+    if one_node and int(os.environ["RANK"]):
         return {}
     import tensorflow as tf
 
-    members = int(os.environ["LOCAL_WORLD_SIZE"])
-    if not gpu:
-        processor = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(processor, [tf.config.LogicalDeviceConfiguration()] * members)
-    strategy = tf.distribute.MirroredStrategy([f"{'GPU' if gpu else 'CPU'}:{index}" for index in range(members)])
+    name = "MirroredStrategy" if one_node else "MultiWorkerMirroredStrategy"
+    strategy = getattr(tf.distribute, name)()
     ones = strategy.experimental_distribute_values_from_function(lambda _: tf.ones([1]))
     ranks = strategy.experimental_distribute_values_from_function(
         lambda replica: tf.constant([float(replica.replica_id_in_sync_group)])
     )
     return {
         "versions": {"tensorflow": tf.__version__},
-        "over": "MirroredStrategy",
-        "members": members,
+        "over": name,
         "sum": float(strategy.reduce("sum", ones, axis=None)[0]),
         "mean": float(strategy.reduce("mean", ranks, axis=None)[0]),
         "gather": strategy.gather(ranks, axis=0).numpy().tolist(),

@@ -1,5 +1,6 @@
 """Proves, before any training, that the provisioned ranks can start, share the run's folder and reach each other."""
 
+import codecs
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,9 @@ from instep.setups import Setup
 
 NO_FRAMEWORK = "Collectives: not proved, as the interpreter has neither torch nor TensorFlow."
 _TIMEOUT_SECONDS = 600
-_IMPORTS_KERAS = re.compile(rb"^\s*(import|from)\s+(tensorflow|keras|tf_keras)\b", re.MULTILINE)
-_IMPORTS_TORCH = re.compile(rb"^\s*(import|from)\s+torch\b|KERAS_BACKEND.*torch", re.MULTILINE)
+_IMPORTS = rb"^\s*(from\s+|import\s+([\w. ]+,\s*)*)"
+_IMPORTS_KERAS = re.compile(_IMPORTS + rb"(tensorflow|keras|tf_keras)\b", re.MULTILINE)
+_IMPORTS_TORCH = re.compile(_IMPORTS + rb"torch\b|KERAS_BACKEND.*torch", re.MULTILINE)
 
 
 def prove(bench: Bench, setup: Setup, framework: str | None = None) -> list[str]:
@@ -39,7 +41,7 @@ def prove(bench: Bench, setup: Setup, framework: str | None = None) -> list[str]
 
 
 def framework_of(setup: Setup) -> str:
-    text = setup.script.read_bytes() if setup.script else b""
+    text = setup.script.read_bytes().removeprefix(codecs.BOM_UTF8) if setup.script else b""
     on_torch = _IMPORTS_TORCH.search(text) or setup.env.get("KERAS_BACKEND") == "torch"
     return "tensorflow" if _IMPORTS_KERAS.search(text) and not on_torch else "torch"
 
@@ -61,11 +63,10 @@ def judge(proofs: dict[int, Any], ranks: int) -> list[str]:
     if not tried:
         return [*lines, NO_FRAMEWORK]
     for rank, proof in tried.items():
-        members = proof["members"]
         for what, found, expected in (
-            ("a sum of ones", proof["sum"], members),
-            ("the mean of the ranks", proof["mean"], (members - 1) / 2),
-            ("a gather of the ranks", proof["gather"], list(range(members))),
+            ("a sum of ones", proof["sum"], ranks),
+            ("the mean of the ranks", proof["mean"], (ranks - 1) / 2),
+            ("a gather of the ranks", proof["gather"], list(range(ranks))),
         ):
             if found != expected:
                 raise MachineError(
@@ -73,9 +74,8 @@ def judge(proofs: dict[int, Any], ranks: int) -> list[str]:
                     f"{found}, not {expected}. No verdict from these devices could be trusted."
                 )
     first = next(iter(tried.values()))
-    within = "" if first["members"] == ranks else ", within each node"
     return [
         *lines,
-        f"Collectives over {first['over']}{within}: a sum of ones is {first['sum']:g}, the mean of the ranks is "
+        f"Collectives over {first['over']}: a sum of ones is {first['sum']:g}, the mean of the ranks is "
         f"{first['mean']:g}, a gather comes in rank order",
     ]

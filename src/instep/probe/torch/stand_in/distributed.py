@@ -63,7 +63,7 @@ class _SumOverRanks(torch.autograd.Function):  # type: ignore[misc]
         return _SumOverRanks.apply(gradient, context.group), None
 
 
-@torch._disable_dynamo  # type: ignore[untyped-decorator]
+@torch._disable_dynamo
 def _synchronised(layer: Any, input: Any) -> Any:
     layer._check_input_dim(input)
     note("SyncBatchNorm on gloo")
