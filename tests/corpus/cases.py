@@ -83,6 +83,8 @@ CASES = [
     healthy("classifier.py --with by-hand clipping"),
     healthy("classifier.py --with fsdp clipping"),
     healthy("classifier.py --with fsdp", ranks=3),
+    healthy("classifier.py --with fsdp late-init", "start-differs"),
+    healthy("classifier.py --with two-gpus"),
     healthy("classifier.py --model dropout --with compile", cold=True),
     healthy("classifier.py --model convnet --with compile", cold=True),
     healthy("classifier.py --with inductor", cold=True),

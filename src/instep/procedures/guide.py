@@ -21,11 +21,15 @@ class Matching:
     enlarge: bool = True  # change the script's batch-size variables
     widen: bool = False  # answer a random draw with all ranks' draws, though it asks for one rank's
     merge_evaluation: bool = False  # evaluate in global batches, not in batches of a rank's size
+    spare_devices: int = 0  # for a script that demands several, however many ranks it has
     evaluate_rank: int | None = None  # evaluate this rank's shard alone
 
 
 def corrected(matching: Matching, candidate: Training, reference: Training) -> Matching | None:
     """The matching to try next, or None if this one worked or no other would."""
+    spare = len(candidate.traces) - reference.setup.ranks
+    if not reference.traces and reference.status in ("finished", "crashed") and matching.spare_devices < spare:
+        return replace(matching, spare_devices=spare)
     if reference.status == "crashed" and matching.enlarge and _sizes(candidate, reference.setup, matching):
         return replace(matching, enlarge=False)
     if not (reference.ok and reference.traces and all(t.steps for t in [*candidate.traces, *reference.traces])):

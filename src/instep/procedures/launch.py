@@ -67,7 +67,10 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
     started = []
     for rank, slot in enumerate(slots if plan.layout == "ranks" else slots[:1]):
         neighbours = [other for other in range(len(slots)) if slots[other].node == slot.node]
-        env = {**common, "CUDA_VISIBLE_DEVICES": ",".join(filter(None, (slots[other].gpu for other in neighbours)))}
+        visible = [
+            other.gpu for other in allocation.slots[: len(slots) + plan.spare_devices] if other.node == slot.node
+        ]
+        env = {**common, "CUDA_VISIBLE_DEVICES": ",".join(filter(None, visible))}
         if plan.layout == "ranks":
             place = {
                 "RANK": rank,

@@ -11,7 +11,7 @@ from instep.procedures.guide import Matching
 from instep.procedures.training import Bench, Running
 from instep.setups import Setup, Training
 
-_MOST_ATTEMPTS = 3
+_MOST_ATTEMPTS = 4
 
 
 def train_reference(bench: Bench, setup: Setup, candidate: Training, name: str = "reference") -> Training:
@@ -41,7 +41,7 @@ def follow(
         if waiting:
             reference, waiting = _guided(waiting, text), None
         else:
-            with bench.start(name, setup, replace(plan, guided=True, export=False)) as running:
+            with bench.start(name, setup, as_reference(plan, matching)) as running:
                 reference = _guided(running, text)
         failures += [reference] * (reference.status == "crashed")
         better = guide.corrected(matching, candidate, reference)
@@ -50,6 +50,10 @@ def follow(
             break
         matching = better or replace(matching, widen=True)
     return (failures[0] if reference.status == "crashed" else reference), matching
+
+
+def as_reference(plan: Plan, matching: Matching) -> Plan:
+    return replace(plan, guided=True, export=False, spare_devices=matching.spare_devices)
 
 
 def _guided(reference: Running, text: str) -> Training:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from instep.checks.steps import data_rules, logged, verdict
+from instep.checks.steps import data_rules, logged, state, verdict
 from instep.checks.steps.comparison import UNEXPLAINED, Comparison, compare
 from instep.checks.steps.sides import Side
 from instep.probe.plan import Plan
 from instep.procedures.escapes import escaped_writes
 from instep.procedures.guide import Matching
-from instep.procedures.pairs import follow
+from instep.procedures.pairs import as_reference, follow
 from instep.procedures.training import Bench, broken, count_ranks
 from instep.results import CheckResult, Finding, Verdict
 from instep.setups import Setup, Training
@@ -94,6 +94,10 @@ class _Run:
         data_findings = _data_findings(candidate, reference)
         comparison = _compare(candidate, reference)
         changes: dict[str, object] = {}
+        if comparison.has("start-differs") and comparison.candidate.fact("initialised_in_shards"):
+            self.plan = replace(self.plan, redrawn=state.drawn_per_shard(comparison.candidate, comparison.reference))
+            comparison = _compare(*self._pair()) if self.plan.redrawn else comparison
+            data_findings += [state.redrawn_note(self.plan.redrawn)] if self.plan.redrawn else []
         if comparison.has("data-differs") and self._can_export(candidate):
             changes["export"] = True
         if comparison.logged.skipped and comparison.logged.shortened:
@@ -142,7 +146,7 @@ class _Run:
             plan, waiting = self.plan, None
             if self.bench.allocation.devices.kind == "cpu":
                 # It imports its framework meanwhile. On GPUs it would take memory that the candidate needs.
-                guided = replace(plan, guided=True, export=False)
+                guided = as_reference(plan, self.matching)
                 waiting = started.enter_context(self.bench.start("steps-reference", self.reference, guided))
             candidate = self.train_candidate()
             self._require_comparable(candidate)
@@ -181,6 +185,8 @@ class _Run:
         if side.world < side.traces[0].header.world or (side.world == 1 < self.candidate.ranks):
             message = f"Only {side.world} of {max(self.candidate.ranks, side.traces[0].header.world)} ranks trained."
             hint = "A command must start its own ranks, as `torchrun --nproc-per-node {ranks} train.py` does."
+            if side.traces[0].header.framework != "torch":
+                hint = "Build and compile the model within the scope of a distribution strategy."
             self._inconclusive("nothing-learned", message, hint)
 
     def _inconclusive(self, cause: str, message: str, hint: str) -> None:
@@ -207,6 +213,7 @@ def _is_in_doubt(comparison: Comparison) -> bool:
     """Whether a second pair of runs could overturn a finding, or name its cause."""
     named = [finding for finding in comparison.findings if finding.severity == "fault"]
     settled = any(f.cause in _BEYOND_DOUBT or (f.cause == "gradient-scale" and "count." in f.message) for f in named)
+    settled |= any(f.cause == "clipped-per-rank" and "match until" in f.message for f in named)
     return bool(comparison.logged.differing) or (bool(comparison.outliers) and not settled)
 
 

@@ -121,9 +121,7 @@ def broken(check: str, side: str, training: Training) -> CheckResult:
     where = f"Logs: {training.files.root}"
     if known := keras_crashes.recognise(training):
         summary = f"{training.setup.title}: the {side} runs into a known fault of Keras"
-        return CheckResult(
-            check=check, verdict=Verdict.FAIL, summary=summary, findings=[known], details=[where], log=training.log
-        )
+        return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[known], details=[where])
     if training.status == "diverged":
         finding = Finding(
             cause="ranks-diverge",

@@ -100,6 +100,8 @@ def all_reduce_gradients():
         parameter.grad /= 1 if "sum-not-mean" in fault else world
 
 
+if "two-gpus" in features and torch.cuda.device_count() < 2:
+    raise SystemExit("This needs two GPUs.")
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 if "unseeded" not in features:
@@ -121,6 +123,10 @@ if "fsdp" in features:
 
     fully_shard(net.encoder)
     model = fully_shard(net)
+    if "late-init" in features:
+        net.to_empty(device="cpu").centre.zero_()
+        for layer in (net.encoder[1], net.encoder[3], net.head):
+            layer.reset_parameters()
 elif "by-hand" in features:
     model = net
 else:

@@ -109,6 +109,31 @@ def start(candidate: Side, reference: Side, record: int) -> Finding | None:
     return None
 
 
+def drawn_per_shard(candidate: Side, reference: Side) -> dict[str, float]:
+    """The sharded tensors whose initial values differ from the reference's, with their RMS."""
+    step = candidate.records[0][0]
+    names = [name for name in step.sharded if name in reference.records[0][0].start]
+    expected = reference.sketches(0, "start", names)[0]
+    gap = first_gap(names, candidate.sketches(0, "start", names), expected, rounding.OF_A_VALUE * norm(expected))
+    sizes = {
+        name: float(norm(sketch)) / math.prod(step.shapes[name]) ** 0.5
+        for name, sketch in zip(names, expected, strict=True)
+    }
+    return {name: sizes[name] for name in gap.each} if gap else {}
+
+
+def redrawn_note(names: dict[str, float]) -> Finding:
+    return Finding(
+        cause="start-differs",
+        stage="init",
+        severity="note",
+        step=0,
+        tensor=next(iter(names)),
+        message=f"{len(names)} tensors are initialised shard by shard, so their values depend on the rank count.",
+        hint="Both sides started them from the same noise. For repeatable runs, load a seed checkpoint.",
+    )
+
+
 def stale_optimizer(candidate: Side, reference: Side, record: int) -> Finding | None:
     for rank, step in zip(candidate.ranks, candidate.records[record], strict=True):
         trained = reference.records[record][0].update if record < len(reference.records) else {}

@@ -29,6 +29,15 @@ def _scratch(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(CHUNK, device=device, dtype=dtype)
 
 
+def redraw(name: str, tensor: Any, size: float) -> None:
+    """Fills a tensor with noise that is the same however it is sharded."""
+    shard = Shard.of(tensor.data)
+    flat = shard.flat()
+    for start, end in shard.spans():
+        at = (zlib.crc32(name.encode()) + shard.offset + start) % _NOISE_PERIOD
+        torch.mul(_noise(flat.device, flat.dtype)[at : at + end - start], size, out=flat[start:end])
+
+
 class Pin:
     def __init__(self, name: str, tensor: Any, plan: Plan) -> None:
         self.name, self.tensor, self._seed = name, tensor, plan.pin_seed

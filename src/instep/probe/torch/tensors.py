@@ -12,7 +12,7 @@ from instep.probe import recorder
 from instep.probe.hooks import wrap
 from instep.probe.plan import Plan
 from instep.probe.torch import group, models
-from instep.probe.torch.pins import Pin
+from instep.probe.torch.pins import Pin, redraw
 from instep.probe.torch.sketches import Sketcher, is_sharded, sketch_all
 from instep.trace import BUCKETS, PART_GROUPS, Sketch, Step, pack, part_group
 
@@ -34,6 +34,8 @@ class TensorRecord:
         self._gradients: dict[str, torch.Tensor] = {}
         self._stepping: list[Pin] = []
         self._next = Step(0, 0.0)
+        self._undrawn = dict(plan.redrawn)
+        wrap(nn.Module, "to_empty", _to_empty)
         for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
             wrap(nn.utils, name, self._clip)
         wrap(nn.utils.clip_grad, "clip_grad_norm_", self._clip)
@@ -45,6 +47,10 @@ class TensorRecord:
             self._bystanders[id(module)] = module  # named later, so that the trained model keeps the plain names
             return
         models.adopt(module)
+        if self._undrawn:
+            for name, tensor in models.parameters().items():
+                if name in self._undrawn:
+                    redraw(name, tensor, self._undrawn.pop(name))
         if self._plan.gpu:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -183,6 +189,12 @@ class TensorRecord:
     def _hold(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._held.update(id(tensor) for settings in optimizer.param_groups for tensor in settings["params"])
+
+
+def _to_empty(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if any(map(is_sharded, module.parameters())):
+        recorder.current().fact("initialised_in_shards")
+    return original(module, *args, **kwargs)
 
 
 def _settings(optimizer: Any) -> dict[str, list[float]]:
