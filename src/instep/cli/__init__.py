@@ -9,6 +9,7 @@ from instep.errors import InputError, MachineError
 
 # Each names a module of this package that has `configure(parser)` and `run(options) -> exit code`.
 COMMANDS = {
+    "demo": "Watch the step check catch a planted fault.",
     "check": "Compare a script on several ranks with itself on one, step by step.",
     "run": "Run a suite of cases as the Prefect flow `validate`.",
     "compare": "Judge one training history against another.",

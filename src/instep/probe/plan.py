@@ -25,6 +25,8 @@ class Plan:
     trackers: bool = False  # let the script reach its experiment trackers
     guided: bool = False  # a reference: it waits for the guide and takes the candidate's samples
     # Set by the procedure of the step check, as it learns about the script.
+    spare_devices: int = 0  # shown to a reference whose script refuses to run with one
+    redrawn: dict[str, float] = field(default_factory=dict)  # weights to start from the probe's noise, by their RMS
     pin_seed: int = 0
     confirming: bool = False  # smooth the kinks of ReLU and max pooling, and record each backward pass's gradient
     nudged: bool = False  # move the weights by an ulp, to measure what rounding alone does

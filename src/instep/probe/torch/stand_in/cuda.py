@@ -65,7 +65,8 @@ def _set_device(device: Any = None, *_: Any, **__: Any) -> None:
 
 
 def _count() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or recorder.current().plan.ranks)
+    plan = recorder.current().plan
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or plan.ranks) + plan.spare_devices
 
 
 def _properties(*_: Any, **__: Any) -> SimpleNamespace:
