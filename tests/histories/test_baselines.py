@@ -142,7 +142,7 @@ def test_a_malformed_baseline_stops_the_suite_before_it_starts(accepted, tmp_pat
 
 @pytest.mark.slow
 def test_a_trace_survives_other_rounding_where_golden_losses_do_not(tmp_path):
-    checks = "steps: {steps: 8}, parity: {loss: {rtol: 1e-4}}"
+    checks = "steps: {steps: 8}, parity: {loss: {rtol: 1e-8}}"
 
     def run(env, *args, checks=checks):
         return night(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from instep import results, store
+from instep import configs, results, store
 from instep.baselines.file import Baseline, CaseBaseline, Curve, Origin, Speed, StepTrace
 from instep.baselines.measured import Measured
 from instep.baselines.traces import checksum
@@ -38,6 +38,14 @@ class RunCase:
     measured: Measured
     origin: Origin
     suite_file: Path
+
+    @property
+    def baseline_file(self) -> Path:
+        """The one that the case names, or else one beside its suite, unless that is part of instep's installation."""
+        if self.measured.baseline:
+            return Path(self.measured.baseline)
+        ready = self.suite_file.resolve().is_relative_to(Path(configs.__file__).resolve().parent)
+        return (Path.cwd() if ready else self.suite_file.parent) / DEFAULT_FILE
 
     def tracks(self) -> Tracks:
         if not self.folder.history.exists():
@@ -133,9 +141,7 @@ def accept(cases: Sequence[RunCase], output: Path | None = None) -> dict[Path, d
     """Writes the cases into their baseline files, which keep their other cases and other hardware's speeds."""
     by_file: dict[Path, list[RunCase]] = defaultdict(list)
     for case in cases:
-        by_file[(output or Path(case.measured.baseline or case.suite_file.parent / DEFAULT_FILE)).resolve()].append(
-            case
-        )
+        by_file[(output or case.baseline_file).resolve()].append(case)
     with FileLock(store.home() / "accept.lock"):
         baselines = {path: _existing(path) for path in by_file}
         traces: dict[Path, bytes] = {}
