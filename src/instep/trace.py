@@ -105,6 +105,7 @@ class Pass:
     site: str = ""  # where the loader was made
     dataset_size: int | None = None  # None for a stream
     dataset_mark: int | None = None  # equal on ranks that hold the same data set
+    whole_mark: int | None = None  # the same of the data set that this one is a subset of
     batch_size: int | None = None
     shuffled: bool = False
     training: bool = False

@@ -33,7 +33,7 @@ def install() -> None:
 
 def enlarge() -> None:
     """Changes the variables that the user's code can see from here."""
-    if not (sizes := _sizes()):
+    if recorder.current().steps or not (sizes := _sizes()):  # later, such a name may be a loop's counter
         return
     for frame in frames.users_frames(sys._getframe()):
         _change(frame.f_globals, sizes, depth=2)

@@ -94,10 +94,11 @@ class _Run:
         data_findings = _data_findings(candidate, reference)
         comparison = _compare(candidate, reference)
         changes: dict[str, object] = {}
-        if comparison.has("start-differs") and comparison.candidate.fact("initialised_in_shards"):
-            self.plan = replace(self.plan, redrawn=state.drawn_per_shard(comparison.candidate, comparison.reference))
-            comparison = _compare(*self._pair()) if self.plan.redrawn else comparison
-            data_findings += [state.redrawn_note(self.plan.redrawn)] if self.plan.redrawn else []
+        if comparison.has("start-differs") and (reason := self._harmless_start(comparison.candidate)):
+            self.plan = replace(self.plan, redrawn=state.differing_weights(comparison.candidate, comparison.reference))
+            if self.plan.redrawn:
+                comparison = _compare(*self._pair())
+                data_findings.append(state.redrawn_note(self.plan.redrawn, reason))
         if comparison.has("data-differs") and self._can_export(candidate):
             changes["export"] = True
         if comparison.logged.skipped and comparison.logged.shortened:
@@ -106,6 +107,16 @@ class _Run:
             self.plan = replace(self.plan, **changes)  # type: ignore[arg-type]
             comparison = _compare(*self._pair())
         return (self._confirm(comparison) if _is_in_doubt(comparison) else comparison), data_findings
+
+    def _harmless_start(self, candidate: Side) -> str | None:
+        """Why no reference could be expected to start from the candidate's weights."""
+        if candidate.fact("initialised_in_shards"):
+            return "are initialised shard by shard, so their values depend on the rank count"
+        again = self.bench.train("steps-candidate", self.candidate, replace(self.plan, steps=1))
+        self.trainings.append(again)
+        if again.ok and Side(again.traces).records and state.differing_weights(candidate, Side(again.traces)):
+            return "start from other values in every run, as the script takes its seed from the clock or the system"
+        return None
 
     def _confirm(self, earlier: Comparison) -> Comparison:
         self.plan = replace(self.plan, confirming=True, pin_seed=1)
@@ -233,8 +244,8 @@ def _better_accumulation(training: Training, assumed: int) -> int | None:
 
 
 def _data_findings(candidate: Training, reference: Training | None) -> list[Finding]:
-    def orders(rank: int, number: int) -> NDArray[np.int64] | None:
-        path = candidate.files.data("order", rank, number)
+    def orders(kind: str, rank: int, number: int) -> NDArray[np.int64] | None:
+        path = candidate.files.data(kind, rank, number)
         return np.fromfile(path, dtype=np.int64) if path.exists() else None
 
     return data_rules.findings(Side(candidate.traces), Side(reference.traces) if reference else None, orders)

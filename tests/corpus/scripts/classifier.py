@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import time
 
 import torch
 import torch.distributed as dist
@@ -105,7 +106,9 @@ if "two-gpus" in features and torch.cuda.device_count() < 2:
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 if "unseeded" not in features:
-    torch.manual_seed(args.seed + (world if "seed-by-world" in fault else 0))
+    torch.manual_seed(
+        time.time_ns() if "clock-seed" in features else args.seed + (world if "seed-by-world" in fault else 0)
+    )
 net = Net()
 if "frozen" in features:
     net.encoder[1].requires_grad_(False)
@@ -161,6 +164,8 @@ optimizer = optimizers[args.optimizer]()
 scaler = torch.amp.GradScaler("cpu", enabled="scaler" in features)
 
 dataset = Images()
+if "split" in features:
+    dataset = torch.utils.data.random_split(dataset, [0.75, 0.25])[0]
 batch_size = args.batch_size // world if "global-batch" in features else args.batch_size
 accumulate = args.accumulate // world if "divided-accumulation" in features else args.accumulate
 sampler = DistributedSampler(dataset, seed=rank if "seed-by-rank" in fault else 0, drop_last="drop-last" in features)
@@ -195,9 +200,15 @@ for epoch in range(args.epochs):
                 loss = loss + 0.01 * world * net.head.weight.square().sum()
             if "nan" in fault and step == 3 and rank == world - 1:
                 loss = loss * torch.tensor(0.0).log()
+            if "overflow" in features and step == 3:
+                loss = loss * 1e38 * 1e38
             if "zero-loss" in fault:
                 loss = loss * 0
-            scaler.scale(loss).backward()
+            if "autograd-grad" in features:
+                for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+                    parameter.grad = gradient.contiguous()
+            else:
+                scaler.scale(loss).backward()
         if not last:
             continue
         if "clip-first" in fault:

@@ -12,8 +12,8 @@ from instep.checks.steps.sides import Side
 from instep.results import Finding, Severity
 from instep.trace import Pass, Step
 
-# All the indices of a rank's pass, by rank and pass number, if they were kept.
-Orders = Callable[[int, int], NDArray[np.int64] | None]
+# All the indices of a rank's pass, by kind ("order", or "order-in-whole" for a subset), rank and pass number.
+Orders = Callable[[str, int, int], NDArray[np.int64] | None]
 
 _SHARD = "Give each rank its own part: DistributedSampler(dataset), or a slice such as [rank::world_size]."
 _ONE_ORDER = "All ranks must cut their shards from one order: give the sampler the same seed and epoch on every rank."
@@ -67,9 +67,11 @@ def _same_batches(side: Side, sliced: bool) -> Iterator[Finding]:
 
 def _coverage(side: Side, passes: list[Pass], orders: Orders) -> Iterator[Finding]:
     first = passes[0]
-    indices = [orders(rank, one.number) for rank, one in zip(side.ranks, passes, strict=True)]
     one_dataset = first.dataset_mark is not None and len({(p.dataset_size, p.dataset_mark) for p in passes}) == 1
-    if side.world < 2 or not one_dataset or any(order is None for order in indices):
+    subsets = not one_dataset and first.whole_mark is not None and len({p.whole_mark for p in passes}) == 1
+    kind = "order-in-whole" if subsets else "order"
+    indices = [orders(kind, rank, one.number) for rank, one in zip(side.ranks, passes, strict=True)]
+    if side.world < 2 or not (one_dataset or subsets) or any(order is None for order in indices):
         yield from _overlap_as_read(side, passes)
         return
     shards = [order for order in indices if order is not None]
@@ -86,6 +88,10 @@ def _coverage(side: Side, passes: list[Pass], orders: Orders) -> Iterator[Findin
         yield _finding(side, "padded-samples", max(last_step, 0), message, hint, note=True)
     elif repeats_within:
         return  # drawn with replacement: repeats are meant
+    elif subsets:
+        message = f"The ranks hold different subsets of one data set, and {repeats} samples of an epoch come twice."
+        hint = "Split the data alike on every rank: give random_split a generator with one seed."
+        yield _finding(side, "shards-overlap", first.first_step, message, hint)
     elif all(len(shard) == distinct for shard in shards) or (never <= 0 and total > 0.9 * side.world * distinct):
         message = f"Every rank reads all {distinct} samples in each epoch."
         yield _finding(side, "not-sharded", first.first_step, message, _SHARD)
@@ -151,7 +157,10 @@ def _same_order(side: Side, epochs: list[list[Pass]], orders: Orders) -> Iterato
     for before, after in itertools.pairwise(epochs):
         if not (after[0].shuffled and before[0].dataset_mark == after[0].dataset_mark):
             continue
-        pairs = [(orders(r, a.number), orders(r, b.number)) for r, a, b in zip(side.ranks, before, after, strict=True)]
+        pairs = [
+            (orders("order", r, a.number), orders("order", r, b.number))
+            for r, a, b in zip(side.ranks, before, after, strict=True)
+        ]
         if all(a is not None and b is not None and np.array_equal(a, b) for a, b in pairs):  # noqa: SIM102
             if sum(len(a) for a, _ in pairs if a is not None) >= 10:  # fewer could repeat by chance
                 message = "Shuffling was asked for, but this epoch has the same order as the one before."

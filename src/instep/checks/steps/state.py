@@ -109,10 +109,10 @@ def start(candidate: Side, reference: Side, record: int) -> Finding | None:
     return None
 
 
-def drawn_per_shard(candidate: Side, reference: Side) -> dict[str, float]:
-    """The sharded tensors whose initial values differ from the reference's, with their RMS."""
+def differing_weights(candidate: Side, reference: Side) -> dict[str, float]:
+    """The weights whose initial values differ from the reference's, with their RMS."""
     step = candidate.records[0][0]
-    names = [name for name in step.sharded if name in reference.records[0][0].start]
+    names = [name for name in step.start if name not in step.buffer and reference.shapes.get(name) == step.shapes[name]]
     expected = reference.sketches(0, "start", names)[0]
     gap = first_gap(names, candidate.sketches(0, "start", names), expected, rounding.OF_A_VALUE * norm(expected))
     sizes = {
@@ -122,15 +122,15 @@ def drawn_per_shard(candidate: Side, reference: Side) -> dict[str, float]:
     return {name: sizes[name] for name in gap.each} if gap else {}
 
 
-def redrawn_note(names: dict[str, float]) -> Finding:
+def redrawn_note(names: dict[str, float], reason: str) -> Finding:
     return Finding(
         cause="start-differs",
         stage="init",
         severity="note",
         step=0,
         tensor=next(iter(names)),
-        message=f"{len(names)} tensors are initialised shard by shard, so their values depend on the rank count.",
-        hint="Both sides started them from the same noise. For repeatable runs, load a seed checkpoint.",
+        message=f"{len(names)} tensors {reason}.",
+        hint="Both sides started them from the same noise. For repeatable runs, start from a checkpoint or a fixed seed.",
     )
 
 

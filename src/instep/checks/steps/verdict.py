@@ -83,11 +83,11 @@ def _coverage(comparison: Comparison) -> list[str]:
     passes = candidate.traces[0].passes
     totals = [sum(step.samples for step in steps) for steps in records]
     epochs = records[-1][0].epoch + 1
-    reached = {
-        "a second epoch": epochs > 1,
-        "the end of an epoch": epochs > 1 or any(one.training and one.finished for one in passes),
-        "an evaluation": any(not one.training and (one.finished or not one.loader) for one in passes),
-    }
+    evaluated = candidate.fact("evaluates") or any(not one.training and one.finished for one in passes)
+    reached = {"an evaluation": bool(evaluated)}
+    if any(one.training for one in passes):
+        ended = epochs > 1 or any(one.training and one.finished for one in passes)
+        reached = {"a second epoch": epochs > 1, "the end of an epoch": ended, **reached}
     covered = [_count(records[-1][0].step + 1, "step"), _count(len(comparison.ratios), "tensor")]
     covered += [_count(epochs, "epoch")] * any(one.training for one in passes)
     covered += ["a short last batch"] * (min(totals) < max(totals)) + ["evaluation"] * reached["an evaluation"]
@@ -96,7 +96,7 @@ def _coverage(comparison: Comparison) -> list[str]:
     lines = [f"Covered: {', '.join(covered)}.", _sensitivity(comparison)]
     end = candidate.traces[0].end
     if end and end.reason == "budget" and (missed := [what for what, seen in reached.items() if not seen]):
-        lines.append(f"Not reached within the budget: {', '.join(missed)}. --steps raises it.")
+        lines.append(f"Not reached within the budget of steps: {', '.join(missed)}.")
     if reached["an evaluation"] and not comparison.logged.matched and not comparison.logged.findings:
         lines.append("No evaluation figure was compared: only values that reach a logger are.")
     if skipped := sorted(comparison.logged.skipped):

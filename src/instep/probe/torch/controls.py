@@ -121,6 +121,12 @@ def _keep_to_float32() -> None:
         for setting in dataclasses.fields(policy):
             object.__setattr__(policy, setting.name, full(getattr(policy, setting.name)))
 
+    def scaler(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.is_enabled():  # near overflow, the sides would skip different steps
+            self._init_scale, self._growth_interval = min(self._init_scale, 2.0**16), 2**30
+
+    wrap(torch.amp.GradScaler, "__init__", scaler)
     patch(torch.amp.autocast_mode.autocast, "__init__", autocast)
     patch(torch.Tensor, "to", to)
     for name in ("half", "bfloat16"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import functools
 import itertools
 import json
 import operator
@@ -27,6 +28,7 @@ def plain(batch: Iterable[Any]) -> list[Any]:
         return list(batch)
 
 
+@functools.cache
 def batches_to_drop(loader: str, length: int) -> int:
     """How many batches to leave out, so that the budget reaches three epochs. All ranks get the first one's answer.
 

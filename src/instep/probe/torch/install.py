@@ -12,7 +12,7 @@ from instep.probe.torch import controls, draws, group, idle_steps, launchers, lo
 
 
 def install(plan: Plan) -> None:
-    seeds.manage("torch", torch.manual_seed, lambda: torch.initial_seed())
+    seeds.manage("torch", torch, "manual_seed")
     if not plan.gpu:
         stand_in.install()
     patches.install()

@@ -78,7 +78,8 @@ class Tap:
         if entry and entry["training"] and entry["length"] and not self._own_size():
             return int(-(-entry["length"] // entry["take"]) * entry["give"])
         if entry and entry["listed"] and not self._is_stream:
-            return len(self._listed(entry))
+            entry["own_length"] = entry.get("own_length") or len(self._listed(entry))
+            return int(entry["own_length"])
         return len(self._sampler) - self._drop()
 
     def __iter__(self) -> Iterator[list[Any]]:
@@ -117,7 +118,18 @@ class Tap:
         record.length = length - record.dropped
         if not this.plan.guided:
             epochs.save_order(this.files.data("order", this.rank, record.number), batches)
+            self._save_order_in_whole(record, batches)
         return epochs.without_middle(batches, record.dropped, keep_first=1)
+
+    def _save_order_in_whole(self, record: Pass, batches: list[list[Any]]) -> None:
+        """Ranks may hold different subsets of one data set: disjoint shards, or splits that were drawn apart."""
+        this, whole, indices = recorder.current(), self._loader.dataset, list(itertools.chain(*batches))
+        while isinstance(whole, data.Subset):
+            within = epochs.plain(whole.indices)
+            whole, indices = whole.dataset, [within[index] for index in indices]
+        if whole is not self._loader.dataset and (size := _length(whole)):
+            record.whole_mark = fetching.mark_dataset(whole, size)
+            epochs.save_order(this.files.data("order-in-whole", this.rank, record.number), [indices])
 
     def _listed(self, entry: dict[str, Any]) -> Any:
         """A reference's batches for one of the candidate's passes."""
@@ -281,11 +293,11 @@ def _finish(epoch: Epoch, when: float) -> None:
 def consume(model_rows: int | None) -> list[Fetched]:
     """At a backward pass: the batches that it used, one per loader, however far the script has read ahead."""
     waiting = [epoch for epoch in _open if epoch.unused]
-    # An evaluation's batches are unused too, but its pass is over, or has delivered many at once.
-    used = [e for e in waiting if e.record.training or (_live(e) and e.record.batches <= 1024)]
-    used = used or sorted((e for e in waiting if e.record.batches <= 1024 and not in_use(e)), key=_recency)[-1:]
-    if any(epoch.record.training and not epoch.record.finished for epoch in _open):
-        used = [e for e in used if e.record.training or (_live(e) and len(e.unused) <= 2) or len(used) == 1]
+    latest = max(waiting, key=lambda epoch: epoch.delivered_at, default=None)
+    # An evaluation's batches are unused too, but its pass is over, or it has delivered many at once.
+    used = [e for e in waiting if e.record.training or (_live(e) and (len(e.unused) <= 2 or e is latest))]
+    if not used and latest and not set(_trained) - {latest.record.loader}:
+        used = [latest]  # a short epoch that was read to its end before its first step
     for epoch in used:
         if not epoch.record.training:
             _begin_training(epoch, model_rows)
@@ -294,10 +306,6 @@ def consume(model_rows: int | None) -> list[Fetched]:
         _open.remove(epoch)
         epoch.save()
     return batches
-
-
-def _recency(epoch: Epoch) -> float:
-    return epoch.delivered_at
 
 
 def _begin_training(epoch: Epoch, model_rows: int | None) -> None:
@@ -320,9 +328,8 @@ def _as_seen(epoch: Epoch, batch: Fetched) -> Fetched:
     return batch
 
 
-def in_use(besides: Epoch | None = None) -> bool:
-    """Whether a loader other than that of the given pass feeds the training."""
-    return any(besides is None or loader != besides.record.loader for loader in _trained)
+def in_use() -> bool:
+    return bool(_trained)
 
 
 def is_fetching() -> bool:

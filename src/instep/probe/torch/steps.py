@@ -20,6 +20,7 @@ from instep.trace import NO_LOADER, PLATEAU, Pass, Step
 
 WATCHED_STEPS = 3  # of a full run, in which its samples are fingerprinted; later steps cost next to nothing
 _FLUSH_SECONDS = 1.0
+_MOST_BACKWARDS = 1024  # without an optimizer step; after that, none is to be expected
 
 
 @dataclass
@@ -55,7 +56,9 @@ class Observer:
         self._step = 0
         self._depth = 0
         self._in_backward = False
-        self._lr: list[Any] = []
+        self._lr: list[float] = []
+        self._scaled = False  # the coming backward pass's loss
+        self._loss_scale: Any = None
         self._unwritten: list[tuple[Step, list[torch.Tensor]]] = []
         self._written_at = 0.0
         self._evaluated_rows: list[list[int]] = []
@@ -71,6 +74,8 @@ class Observer:
         if not (training and module.training) and not self._recorder.evaluated:
             self._recorder.evaluated, self._recorder.collectives = True, 0
             self._logs_before = self._recorder.logs
+        if not training and not module.training:
+            self._recorder.fact("evaluates")
         if self._tensors and not (training and module.training) and len(self._evaluated_rows) < 4096:
             self._evaluated_rows.append(fingerprints.of_rows(inputs)[0])
         if self._tensors:
@@ -89,24 +94,9 @@ class Observer:
     def backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:  # activation checkpointing
             return original(tensors, *args, **kwargs)
-        if self._recorder.header is None:
-            group.declare()
-        pending, watching = self._pending, self._watching
-        pending.backwards += 1
         if isinstance(tensors, torch.Tensor) and tensors.numel() == 1:
-            pending.losses.append(tensors.detach())
-        if self._forwards:
-            self._rows_per_backward = len(self._forwards[0].rows)
-        batches = loaders.consume(self._rows_per_backward if self._forwards else None)
-        pending.samples += batches[0].samples if batches else self._rows_per_backward * (not loaders.in_use())
-        if watching:
-            pending.fetched += [mark for batch in batches for mark in batch.fingerprints]
-            pending.inputs += [seen.rows for seen in self._forwards]
-            pending.content += sum(source.content for source in batches or self._forwards)
-            self._forwards = []
-            draws.backward()
-        self._write_evaluation()
-        self._recorder.evaluated = False
+            self._pending.losses.append(tensors.detach() / self._loss_scale if self._scaled else tensors.detach())
+        self._count_batch()
         if self._tensors:
             self._tensors.backward_begins()
         self._in_backward = True
@@ -116,7 +106,51 @@ class Observer:
             self._in_backward = False
             if self._tensors:
                 self._tensors.backward_ends()
-                self._stop_if_nothing_steps()
+                if self._pending.backwards > _MOST_BACKWARDS:
+                    self._recorder.stop_at_budget()
+
+    def _count_batch(self) -> None:
+        if self._recorder.header is None:
+            group.declare()
+        pending = self._pending
+        pending.backwards += 1
+        if self._forwards:
+            self._rows_per_backward = len(self._forwards[0].rows)
+        batches = loaders.consume(self._rows_per_backward if self._forwards else None)
+        pending.samples += batches[0].samples if batches else self._rows_per_backward * (not loaders.in_use())
+        if self._watching:
+            pending.fetched += [mark for batch in batches for mark in batch.fingerprints]
+            pending.inputs += [seen.rows for seen in self._forwards]
+            pending.content += sum(source.content for source in batches or self._forwards)
+            self._forwards = []
+            draws.backward()
+        self._write_evaluation()
+        self._recorder.evaluated = self._scaled = False
+
+    def scale_loss(self, original: Any, scaler: Any, loss: Any) -> Any:
+        scaled = original(scaler, loss)
+        if scaler.is_enabled():
+            self._scaled, self._loss_scale = True, scaler._scale.clone()
+        return scaled
+
+    def step_if_finite(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A loss scaler skips the step after an overflow; the batch is then no part of the next."""
+        pending = self._pending
+        result = original(*args, **kwargs)
+        if self._pending is pending and pending.backwards:
+            self._skip()
+        return result
+
+    def zero_gradients(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """So does a script that finds a loss not finite after its backward pass, and moves on."""
+        if self._pending.losses and not all(bool(loss.isfinite()) for loss in self._pending.losses):
+            self._skip()
+        return original(*args, **kwargs)
+
+    def _skip(self) -> None:
+        self._pending = _Pending()
+        if self._tensors:
+            self._tensors.skip_update()
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         self._depth += 1
@@ -153,10 +187,12 @@ class Observer:
         self._depth -= 1
         if self._depth:
             return
-        pending, self._pending = self._pending, _Pending()
-        if self._tensors and bool(getattr(optimizer, "found_inf", False)):  # a loss scaler's skipped step
-            self._tensors.skip_update()
+        if self._tensors and bool(getattr(optimizer, "found_inf", False)):  # a fused optimizer skips for itself
+            self._skip()
             return
+        if not self._pending.backwards and len(self._stepped) == 1:  # the gradients came from torch.autograd.grad
+            self._count_batch()
+        pending, self._pending = self._pending, _Pending()
         step = self._tensors.after_update(self._step) if self._tensors else Step(0, 0.0)
         step.step, step.epoch, step.lr = self._step, self._recorder.epoch, self._lr
         step.samples, step.backwards = pending.samples, pending.backwards
@@ -195,13 +231,6 @@ class Observer:
             self._recorder.write(seen)
         self._evaluated_rows = []
 
-    def _stop_if_nothing_steps(self) -> None:
-        if self._pending.backwards > 1024:
-            self._recorder.fact("backwards_without_step", self._pending.backwards)
-            self._recorder.stop_at_budget()
-        if not self._stepped:
-            self._recorder.fact("backwards_without_step", self._pending.backwards)
-
 
 _FIRST_PID = int(os.environ.setdefault("INSTEP_FIRST_PID", str(os.getpid())))
 
@@ -226,7 +255,10 @@ def install(plan: Plan) -> None:
     wrap(torch.autograd, "backward", _untraced(observer.backward))
     register_optimizer_step_pre_hook(_untraced(observer.before_step))
     register_optimizer_step_post_hook(_untraced(observer.after_step))
+    wrap(torch.amp.GradScaler, "scale", _untraced(observer.scale_loss))
+    wrap(torch.amp.GradScaler, "step", _untraced(observer.step_if_finite))
     if plan.pinned:
+        wrap(torch.optim.Optimizer, "zero_grad", _untraced(observer.zero_gradients))
 
         def decide(original: Any, scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
             recorder.current().log("ReduceLROnPlateau", float(metrics), PLATEAU)
