@@ -19,7 +19,7 @@ _UNSUPPORTED = ["TPUStrategy", "ParameterServerStrategy", "CentralStorageStrateg
 def install() -> None:
     plan = recorder.current().plan
     context = module("tensorflow.python.eager.context")
-    seeds.manage("tensorflow", tf.random.set_seed, context.global_seed)
+    seeds.manage("tensorflow", tf.random, "set_seed")
     if not plan.gpu:
         wrap(context.Context, "ensure_initialized", _with_logical_cpus)
     wrap(tf.distribute.MirroredStrategy, "__init__", _mirrored)
@@ -34,6 +34,10 @@ def _with_logical_cpus(original: Any, context: Any) -> Any:
         plan, cpu = recorder.current().plan, context.list_physical_devices("CPU")[0]
         if len(context.get_logical_device_configuration(cpu) or ()) < plan.ranks:
             context.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * plan.ranks)
+        if not context.intra_op_parallelism_threads and "TF_NUM_INTRAOP_THREADS" not in os.environ:
+            # A rank's share of the cores, for each replica that this process holds.
+            share = int(os.environ.get("OMP_NUM_THREADS", "0").partition(",")[0] or 0)
+            context.intra_op_parallelism_threads = share * (1 if context._collective_leader else plan.ranks)
     return original(context)
 
 
@@ -56,7 +60,9 @@ def _multi_worker(original: Any, strategy: Any, *args: Any, **kwargs: Any) -> No
         workers.meet()
         if recorder.current().plan.gpu:
             with contextlib.suppress(RuntimeError, IndexError):  # the script has chosen its own already
-                tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[int(os.environ["LOCAL_RANK"])], "GPU")
+                tf.config.set_visible_devices(
+                    tf.config.list_physical_devices("GPU")[int(os.environ["LOCAL_RANK"])], "GPU"
+                )
     if workers.is_ours():
         given.pop("cluster_resolver", None)
     original(strategy, **given)
