@@ -11,8 +11,8 @@ _KNOWN = [
     (
         ("MultiWorkerMirroredStrategy",),
         r"Attempt to convert a value \(PerReplica|Invalid reduction dimension 0 for input with 0",
-        "Keras 3's fit and evaluate crash under MultiWorkerMirroredStrategy with several workers "
-        "(https://github.com/keras-team/keras/issues/20585).",
+        "Keras 3's fit and evaluate crash under MultiWorkerMirroredStrategy with several workers.\n"
+        "See https://github.com/keras-team/keras/issues/20585",
         f"Either {_LEGACY}, write the loop with GradientTape and strategy.run, use MirroredStrategy on one machine, "
         "or run Keras 3 on torch under keras.distribution.DataParallel.",
     ),

@@ -1,5 +1,7 @@
 """What the step check's findings mean under Keras: which are the framework's own, and the ways round them."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from instep.checks.steps import rounding
@@ -17,7 +19,7 @@ _SCALE = (
 _HINTS = {
     "gradient-scale": _SCALE,
     "loss-differs": f"{_SCALE} Look too for a term that depends on which samples share a replica.",
-    "gradients-not-synced": "Let the optimizer reduce the gradients, or sum them with the replica context's all_reduce.",
+    "gradients-not-synced": "Let the optimizer reduce the gradients, or sum them with all_reduce.",
     "unequal-weighting": _WHOLE_BATCHES,
     "ranks-start-apart": "Build the model within strategy.scope(), and change its weights alike on every worker.",
     "not-sharded": "Leave tf.data's auto-sharding on, or take dataset.shard(workers, index) on each worker.",
@@ -125,9 +127,9 @@ def _overlap(candidate: Side, reference: Side) -> list[Finding]:
 def _same_order(side: Side) -> list[Finding]:
     """A note: it happens without a strategy too."""
     epochs = [passes[0] for passes in _epochs(side)]
-    for before, after in zip(epochs, epochs[1:], strict=False):
+    for before, after in pairwise(epochs):
         order, earlier = ([mark for batch in one.fingerprints for mark in batch] for one in (after, before))
-        if after.shuffled and after.number and len(set(order)) >= 10 and order == earlier[: len(order)]:
+        if after.shuffled and before.shuffled and len(set(order)) >= 10 and order == earlier[: len(order)]:
             return [
                 Finding(
                     cause="same-order-every-epoch",

@@ -8,8 +8,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from instep.probe import recorder
 from instep.probe.keras import replicas
 from instep.probe.keras.patches import module, wrap
@@ -24,6 +22,7 @@ class _Fit:
     shuffles: bool
     batch_size: int
     epochs_before: int
+    recorded: int  # steps, when the last batch ended
     epochs: int = 0  # begun
     batches: int = 0  # of this epoch
     skipped: range = range(0)
@@ -31,12 +30,14 @@ class _Fit:
 
 
 _fit: _Fit | None = None
+_backend = ""
 _epochs = 0  # of all calls of fit
 _calls = 0  # of fit, evaluate and predict, that are under way
 
 
 def install(package: Any) -> None:
-    model, callbacks = package.Model, package.callbacks
+    global _backend
+    model, callbacks, _backend = package.Model, package.callbacks, package.backend.backend()
     wrap(model, "fit", _run_fit)
     wrap(model, "evaluate", _evaluate)
     wrap(model, "predict", _predict)
@@ -44,7 +45,7 @@ def install(package: Any) -> None:
     wrap(callbacks.CallbackList, "on_train_batch_end", _batch_ends)
     wrap(callbacks.CallbackList, "on_test_end", _test_ends)
     wrap(callbacks.History, "on_epoch_end", _epoch_ends)  # the last callback, so it sees what the others added
-    if recorder.current().plan.pinned and package.backend.backend() == "tensorflow":
+    if recorder.current().plan.pinned and _backend == "tensorflow":
         wrap(model, "make_train_function", _make_train_function)
 
 
@@ -68,7 +69,7 @@ def _tracked(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _with_matched_batch(original: Any, model: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
     call = inspect.signature(original).bind(model, *args, **kwargs)
     batches = sys.modules.get("instep.probe.keras.batches")
-    if batches and not _calls and not hasattr(model, "ddp_model"):
+    if batches and not _calls and _backend != "torch":
         for name in call.arguments.keys() & {"batch_size", "validation_batch_size"}:
             call.arguments[name] = batches.matched(call.arguments[name])
     return call
@@ -76,14 +77,18 @@ def _with_matched_batch(original: Any, model: Any, args: Any, kwargs: Any) -> in
 
 def _run_fit(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     global _fit, _epochs
-    if not hasattr(model, "ddp_model"):
+    if _backend != "torch":
         replicas.local()
     replicas.fact("fit")
+    if _backend not in ("tensorflow", "torch"):
+        replicas.add_to_fact("unsupported", f"Keras on {_backend}")
+    if recorder.current().plan.pinned and getattr(model, "jit_compile", False):
+        replicas.add_to_fact("controls", "XLA off")
     call = _with_matched_batch(original, model, args, kwargs)
     given = call.arguments
     arrays = given.get("y") is not None
     outer, size = _fit, given.get("batch_size") or 32 * arrays
-    _fit = _Fit(arrays and given.get("shuffle", True) is True, size, _epochs)
+    _fit = _Fit(arrays and given.get("shuffle", True) is True, size, _epochs, recorder.current().steps)
     try:
         return _tracked(original, *call.args, **call.kwargs)
     finally:
@@ -92,8 +97,7 @@ def _run_fit(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _epoch_begins(original: Any, callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
     if _fit and replicas.declared():
-        length = (callbacks.params or {}).get("steps") if hasattr(callbacks, "params") else None
-        length = length or next((one.params.get("steps") for one in callbacks.callbacks if one.params), None)
+        length = next((one.params.get("steps") for one in callbacks.callbacks if one.params), None)
         _fit.batches, _fit.skipped = 0, _middle(length, callbacks.model)
         for replica in replicas.local():
             replica.settle()
@@ -108,13 +112,13 @@ def _epoch_begins(original: Any, callbacks: Any, epoch: int, *args: Any, **kwarg
 def _middle(length: int | None, model: Any) -> range:
     """The batches to leave out, so that the budget reaches the last batch, an evaluation and a second epoch."""
     plan = recorder.current().plan
-    together = getattr(model, "_steps_per_execution", None)
-    together = getattr(model, "steps_per_execution", 1) if together is None else together
-    if not (plan.pinned and length and length <= _LONGEST_SHORTENED) or hasattr(model, "ddp_model"):
+    if not (plan.pinned and length and length <= _LONGEST_SHORTENED) or _backend != "tensorflow":
         return range(0)
     each = getattr(model.optimizer, "gradient_accumulation_steps", None) or plan.accumulation
     kept = max(_KEPT_AT_THE_END + 1, (plan.steps or 0) // 3) * each
-    if int(np.asarray(together or 1)) > 1 or length <= kept * 3 // 2:
+    together = getattr(model, "_steps_per_execution", None)  # a variable in tf_keras
+    together = together.numpy() if hasattr(together, "numpy") else getattr(model, "steps_per_execution", None) or 1
+    if together > 1 or length <= kept * 3 // 2:
         return range(0)
     end = length - _KEPT_AT_THE_END
     return range(end - (length - kept) // each * each, end)
@@ -137,7 +141,6 @@ def _make_train_function(original: Any, model: Any, *args: Any, **kwargs: Any) -
         return logs
 
     train_or_skip.skips = True  # type: ignore[attr-defined]
-    train_or_skip.function_spec = getattr(train, "function_spec", None)  # type: ignore[attr-defined]
     model.train_function = train_or_skip
     return train_or_skip
 
@@ -145,11 +148,13 @@ def _make_train_function(original: Any, model: Any, *args: Any, **kwargs: Any) -
 def _batch_ends(original: Any, *args: Any, **kwargs: Any) -> Any:
     if _fit:
         _fit.batches += 1
-        if recorder.current().facts.get("xla"):  # nothing in a compiled step can call back
+        this = recorder.current()
+        if this.facts.get("xla") and this.steps == _fit.recorded:  # nothing in a compiled step can call back
             for replica in replicas.local():
                 replica.next.samples = _fit.batch_size // replicas.world()
                 replica.batch = None
                 replica.end_step(0, None)
+        _fit.recorded = this.steps
     replicas.stop_if_over_budget()
     return original(*args, **kwargs)
 

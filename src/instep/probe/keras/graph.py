@@ -57,7 +57,8 @@ def _run(original: Any, strategy: Any, fn: Any, args: Any = (), kwargs: Any = No
     global _depth
     if tf.executing_eagerly() and not _depth:
         replicas.stop_if_over_budget()
-    if not _depth and not in_xla():
+    header = recorder.current().header
+    if not (_depth or in_xla() or (header and header.framework == "torch")):  # which may evaluate with a Keras model
         # A script may train and evaluate with one function, and tell it which by a flag.
         flags = [leaf for leaf in tf.nest.flatten((args, kwargs)) if isinstance(leaf, (bool, str))]
         args, kwargs = _watch(strategy, f"{getattr(fn, '__qualname__', '')}{flags}", (args, kwargs))

@@ -66,7 +66,9 @@ def _bounds(rows: int, place: int = 0) -> list[int]:
     """Where each of the candidate's replicas begins in the batch. A layer may see several rows per sample."""
     guide = recorder.current().guide
     batches = [ranks for step in guide["inputs"] for ranks in step]
-    counts = [len(marks) for marks in batches[min(replicas.local()[place].trained, len(batches) - 1)]] if batches else []
+    counts = (
+        [len(marks) for marks in batches[min(replicas.local()[place].trained, len(batches) - 1)]] if batches else []
+    )
     counts = counts if sum(counts) else [1] * guide["ranks"]
     return [rows * sum(counts[:rank]) // sum(counts) for rank in range(len(counts) + 1)]
 

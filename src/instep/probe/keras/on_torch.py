@@ -143,6 +143,9 @@ def _apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any =
         if replica.next.backwards >= (optimizer.gradient_accumulation_steps or 0):
             replica.end_step(id(optimizer), rate)
         return result
+    if not replica.trained:
+        replicas.add_to_fact("unsupported", "a Keras optimizer on torch outside fit")
+        recorder.current().stop_at_budget()
     held = optimizer._trainable_variables if trainable_variables is None else list(trainable_variables)
     named = {variables.name_of(variable): variable for g, variable in zip(grads, held, strict=True) if g is not None}
     _before.clear()

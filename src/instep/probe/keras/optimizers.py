@@ -97,7 +97,10 @@ def _rate(optimizer: Any) -> Any:
         return tf.cast(optimizer._decayed_lr(tf.float32), tf.float64)
     if isinstance(rate, tf.Variable) or hasattr(rate, "path"):
         return tf.cast(tf.identity(graph.copy_on(rate, local_replica())), tf.float64)
-    return tf.cast(optimizer.learning_rate if hasattr(optimizer, "_backend_update_step") else rate(optimizer.iterations), tf.float64)
+    return tf.cast(
+        optimizer.learning_rate if hasattr(optimizer, "_backend_update_step") else rate(optimizer.iterations),
+        tf.float64,
+    )
 
 
 def _recording() -> bool:
