@@ -29,7 +29,7 @@ cases:
 
   - name: checkpoints
     script: train.py
-    args: [--checkpoint, "{output}/last.pt"]
+    args: [--epochs, 10, --checkpoint, "{output}/last.pt"]
     ranks: 2
     timeout: 600
     reference: none

@@ -69,7 +69,9 @@ def _judge_file(result: CheckResult, saved: Run, attempts: list[tuple[int, Predi
         )
         return
     verdict = Verdict.PASS if observed <= limit else Verdict.FAIL
-    result.figures.append(Figure(f"gap in predictions, {now.file}", f"{observed:.1e}", f"at most {limit:.0e}", verdict))
+    result.figures.append(
+        Figure(f"{now.name}'s gap, from {now.file}", f"{observed:.1e}", f"at most {limit:.0e}", verdict)
+    )
     if verdict == Verdict.FAIL:
         result.findings.append(_fault(now, observed, limit, finite))
     elif now.wrapped and not any(finding.cause == "wrapper-names" for finding in result.findings):

@@ -63,10 +63,10 @@ def flattened(content: Any, path: tuple[str, ...] = (), depth: int = 5) -> Itera
 def states_in(content: Any, model: nn.Module) -> Iterator[tuple[dict[str, Any], bool]]:
     """Each state dict that has at least half of the model's trained tensors, and whether its names are a wrapper's."""
     own = model.state_dict()
-    trained = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
+    trained = {name for name, tensor in model.named_parameters() if tensor.requires_grad}
     wanted = {_plain(name.split(".")): name for name in own}
     by_prefix: dict[tuple[str, ...], dict[str, Any]] = collections.defaultdict(dict)
-    wrapped = set()
+    wrapped, foreign = set(), set()
     for path, value in flattened(content):
         key = _plain(path)
         for cut in range(len(key)):
@@ -75,9 +75,12 @@ def states_in(content: Any, model: nn.Module) -> Iterator[tuple[dict[str, Any], 
                 by_prefix[key[:cut]][name] = value
                 if any(path.count(part) > name.split(".").count(part) for part in WRAPPERS):
                     wrapped.add(key[:cut])
+            elif name in trained:  # another model, whose layers have the same names
+                foreign.add(key[:cut])
     trained_keys = {_plain(name.split(".")) for name in trained}
     for prefix, state in by_prefix.items():
-        if 2 * sum(_plain(name.split(".")) in trained_keys for name in state) >= len(trained_keys):
+        held = sum(_plain(name.split(".")) in trained_keys for name in state)
+        if 2 * held >= len(trained_keys) and prefix not in foreign:
             yield state, prefix in wrapped
 
 

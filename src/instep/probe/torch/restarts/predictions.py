@@ -69,9 +69,7 @@ class Saving:
         for number, (model, batch) in enumerate(zip(self._models, self._batches, strict=True)):
             # A sharded model needs all ranks, and only its `state_dict` is sure to be called by all.
             own = [model] if model in parts or not modes.are_sharded([model]) else []
-            shapes = [tensor.shape for tensor in model.parameters()]
-            twins = [part for part in parts if type(part) is type(model) and part is not model]  # an EMA, say
-            for each in own + [twin for twin in twins if [tensor.shape for tensor in twin.parameters()] == shapes]:
+            for each in own + [part for part in parts if part is not model and _built_alike(part, model)]:  # an EMA
                 if self._last.get(id(each)) != this.steps or each in parts:
                     self._last[id(each)] = this.steps
                     with self._quietly():
@@ -118,7 +116,7 @@ class Reloading:
                 yield Prediction(-1, "", 0, error=f"{type(error).__name__}: {error}", file=file)
                 continue
             whole = [calls.unwrapped(value) for _, value in contents.flattened(content) if isinstance(value, nn.Module)]
-            found = [_predict(number, each.to(batch[1][0]), batch) for each in whole if type(each) is type(model)]
+            found = [_predict(number, each.to(batch[1][0]), batch) for each in whole if _built_alike(each, model)]
             for state, wrapped in contents.states_in(content, model):
                 if not any(hasattr(value, "placements") for value in state.values()):  # not just one rank's shards
                     found.append(replace(_loaded(number, model, batch, state, fresh), wrapped=wrapped))
@@ -126,6 +124,12 @@ class Reloading:
             if (holders := holders + bool(found)) == _MOST_STATES:
                 break
         model.load_state_dict(fresh)
+
+
+def _built_alike(one: nn.Module, other: nn.Module) -> bool:
+    if type(one) is not type(other):
+        return False
+    return [tensor.shape for tensor in one.parameters()] == [tensor.shape for tensor in other.parameters()]
 
 
 def _loaded(number: int, model: nn.Module, batch: Any, state: dict[str, Any], fresh: dict[str, Any]) -> Prediction:
