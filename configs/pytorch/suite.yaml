@@ -22,6 +22,7 @@ cases:
     args: [lightning]
     ranks: 1
     timeout: 600
+    env: {OMP_NUM_THREADS: 1}  # threads that wait for each other time the machine's other work
     reference: {args: [loop]}
     checks:
       parity: {loss: {atol: 1e-5}}
@@ -43,6 +44,7 @@ cases:
   - name: throughput
     script: train.py
     args: [--epochs, 3]
+    env: {OMP_NUM_THREADS: 1}
     timeout: 600
     reference: none
     matrix:

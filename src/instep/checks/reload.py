@@ -32,7 +32,7 @@ def judge_reload(saved: Run, reloaded: Run) -> CheckResult:
     held = {model for model, _ in tried}
     unsaved = {each.name for each in saved[0] if each.model not in held} if saved else set()
     result.details += [f"No checkpoint was found to hold the model {name}." for name in sorted(unsaved)]
-    if faults := [finding for finding in result.findings if finding.severity == "fault"]:
+    if any(finding.severity == "fault" for finding in result.findings):
         result.verdict, result.summary = Verdict.FAIL, "A checkpoint doesn't give the trained model back"
     elif result.figures:
         files = "The checkpoint gives" if len(result.figures) == 1 else f"{len(result.figures)} checkpoints give"
