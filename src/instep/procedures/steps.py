@@ -106,7 +106,19 @@ class _Run:
         if changes:
             self.plan = replace(self.plan, **changes)  # type: ignore[arg-type]
             comparison = _compare(*self._pair())
-        return (self._confirm(comparison) if _is_in_doubt(comparison) else comparison), data_findings
+        comparison = self._confirm(comparison) if _is_in_doubt(comparison) else comparison
+        self._confirm_schedule(comparison)
+        return comparison, data_findings
+
+    def _confirm_schedule(self, comparison: Comparison) -> None:
+        """A schedule may be sized by an epoch's length, so a difference within a short epoch must hold in a whole one."""
+        finding = next((f for f in comparison.findings if f.cause == "schedule-differs" and f.limit is not None), None)
+        epochs = [one for one in comparison.candidate.traces[0].passes if one.training]
+        shortened = sorted({one.loader for one in epochs if one.dropped})
+        if finding and shortened and finding.step not in [one.first_step for one in epochs[1:]]:
+            self.plan = replace(self.plan, whole_loaders=[*self.plan.whole_loaders, *shortened], confirming=False)
+            whole = [f for f in _compare(*self._pair()).findings if f.stage == "lr"]
+            comparison.findings = [*(f for f in comparison.findings if f is not finding), *whole]
 
     def _harmless_start(self, candidate: Side) -> str | None:
         """Why no reference could be expected to start from the candidate's weights."""

@@ -15,12 +15,15 @@ sampler = DistributedSampler(training, shuffle=False, **place) if "sharded-twice
 loader = DataLoader(training, batch_size=8, sampler=sampler, shuffle=sampler is None)
 model = nn.Sequential(nn.Linear(10, 16), nn.ReLU(), nn.Linear(16, 2))
 optimizer = torch.optim.AdamW(model.parameters())
-model, optimizer, loader, held_out = accelerator.prepare(model, optimizer, loader, DataLoader(validation, batch_size=4))
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3 * len(loader) // 2)  # sized before it is sharded
+model, optimizer, schedule, loader = accelerator.prepare(model, optimizer, schedule, loader)
+held_out = accelerator.prepare(DataLoader(validation, batch_size=4))
 for epoch in range(3):
     for x, y in loader:
         with accelerator.accumulate(model):
             accelerator.backward(nn.functional.cross_entropy(model(x), y))
             optimizer.step()
+            schedule.step()
             optimizer.zero_grad()
     with torch.no_grad():
         losses = (nn.functional.cross_entropy(model(x), y, reduction="none") for x, y in held_out)

@@ -139,7 +139,10 @@ def _evaluations(side: Side) -> dict[int, list[list[Pass]]]:
     """By step and rank, the latest evaluation's passes. Loaders tell more than the model's inputs."""
     found: dict[int, list[list[Pass]]] = defaultdict(lambda: [[] for _ in side.traces])
     for rank, trace in enumerate(side.traces):
-        passes = [one for one in trace.passes if not one.training and one.fingerprints]
+        trained = {one.loader for one in trace.passes if one.training}
+        # A glance at the training's loader, or an epoch that the budget cut off, is no evaluation.
+        passes = [one for one in trace.passes if not one.training and (one.finished or one.loader not in trained)]
+        passes = [one for one in passes if one.fingerprints]
         for step in {entry.step for entry in side.traces[0].logged}:
             latest = max((one.first_step for one in passes if one.first_step <= step), default=None)
             then = [one for one in passes if one.first_step == latest]

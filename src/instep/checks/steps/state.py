@@ -130,7 +130,7 @@ def redrawn_note(names: dict[str, float], reason: str) -> Finding:
         step=0,
         tensor=next(iter(names)),
         message=f"{len(names)} tensors {reason}.",
-        hint="Both sides started them from the same noise. For repeatable runs, start from a checkpoint or a fixed seed.",
+        hint="Both sides started them from the same noise. For repeatable runs, use a checkpoint or a fixed seed.",
     )
 
 

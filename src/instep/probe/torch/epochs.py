@@ -50,10 +50,6 @@ def batches_to_drop(loader: str, length: int) -> int:
     return drop if drop < length else 0
 
 
-def without_middle(batches: list[Any], drop: int, keep_first: int) -> list[Any]:
-    return batches[:keep_first] + batches[keep_first + drop :]
-
-
 def save_order(path: Path, batches: list[Any]) -> None:
     """The whole epoch's indices, for the rules on overlap and order."""
     with contextlib.suppress(TypeError, OverflowError):

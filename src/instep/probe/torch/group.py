@@ -42,7 +42,7 @@ def declare() -> None:
     this.open(
         rank=dist.get_rank() if joined else int(os.environ.get("RANK", this.rank)),
         world=dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1)),
-        framework="keras" if "keras" in sys.modules else "torch",
+        framework="keras" if "keras.src.backend.torch" in sys.modules else "torch",
         device=torch.cuda.get_device_name(0) if on_gpu and torch.cuda.is_initialized() else "gpu" if on_gpu else "cpu",
         backend=str(dist.get_backend()) if joined else "",
     )

@@ -35,6 +35,8 @@ def install(plan: Plan) -> None:
         when_imported(f"{name}.accelerator_connector", lambda m: wrap(m._AcceleratorConnector, "__init__", _lightning))
     for name in ("lightning.fabric.connector", "lightning_fabric.connector"):
         when_imported(name, lambda module: wrap(module._Connector, "__init__", _lightning))
+    for name in ("lightning.fabric.fabric", "lightning_fabric.fabric"):
+        when_imported(name, lambda module: wrap(module.Fabric, "_validate_launched", _fabric_run))
 
 
 def _become_launcher() -> None:
@@ -143,6 +145,12 @@ def _accelerate(original: Any, arguments: Any) -> Any:
     if not (arguments.use_deepspeed or arguments.use_fsdp or arguments.use_megatron_lm):
         arguments.multi_gpu, arguments.cpu, arguments.num_processes = True, False, wanted
     return (arguments, *rest)
+
+
+def _fabric_run(original: Any, fabric: Any) -> None:
+    """A script that is written for `fabric run` leaves the launch to it."""
+    if not fabric._launched:
+        fabric.launch()
 
 
 def _lightning(original: Any, *args: Any, **kwargs: Any) -> Any:

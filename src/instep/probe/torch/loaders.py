@@ -101,15 +101,16 @@ class Tap:
                 batch.rank, batch.number, batch.epoch = this.rank, next(_batch_numbers), ordinal
             elif isinstance(batch, Order):
                 batch = list(batch)
-            if not this.plan.guided:
+            if not this.plan.guided and record.whole_samples is None:
                 epoch.served.append(list(batch))
             yield batch
 
     def _batches(self, epoch: Epoch, entry: dict[str, Any] | None) -> Any:
         this, record, length = recorder.current(), epoch.record, self._listable_length()
         if entry and entry["listed"]:
-            record.whole_samples = self._natural_samples()
-            return self._listed(entry)
+            record.whole_samples, listed = self._natural_samples(), self._listed(entry)
+            record.length = _length(listed)
+            return listed
         record.length = _length(self._sampler)
         if length is None or not this.plan.pinned:
             return self._sampler
@@ -119,7 +120,8 @@ class Tap:
         if not this.plan.guided:
             epochs.save_order(this.files.data("order", this.rank, record.number), batches)
             self._save_order_in_whole(record, batches)
-        return epochs.without_middle(batches, record.dropped, keep_first=1)
+        epoch.served = batches[:1] + batches[1 + record.dropped :]
+        return epoch.served
 
     def _save_order_in_whole(self, record: Pass, batches: list[list[Any]]) -> None:
         """Ranks may hold different subsets of one data set: disjoint shards, or splits that were drawn apart."""
@@ -171,7 +173,13 @@ class Tap:
 
     def _drop(self) -> int:
         plan, length = recorder.current().plan, self._listable_length()
-        return epochs.batches_to_drop(self._key, length) if length and plan.pinned and not plan.guided else 0
+        if not length or not plan.pinned or plan.guided:
+            return 0
+        # Schedules are often sized by a loader that Accelerate has yet to shard, so it must shrink in proportion.
+        state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+        plain = type(self._sampler) is data.BatchSampler and not hasattr(self._sampler.sampler, "num_replicas")
+        shards = state().num_processes if plain and state and state._shared_state else 1
+        return int(shards * epochs.batches_to_drop(self._key, -(-length // shards)))
 
     def _batch_size(self) -> int | None:
         inner = getattr(self._sampler, "batch_sampler", self._sampler)
