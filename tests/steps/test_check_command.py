@@ -99,7 +99,7 @@ def test_the_rank_that_died_first_is_shown(check):
     code, output, result = check(small(each_step="assert not (rank == 1 and step == 2), 'bad label'"))
     assert (code, result["verdict"]) == (4, "error")
     assert "Rank 1 died first, with AssertionError: bad label" in output
-    assert 'train.py", line 16' in output
+    assert 'train.py", line 17' in output
 
 
 def test_a_checkpoint_survives_and_the_verdict_repeats(check, tmp_path):
@@ -132,8 +132,8 @@ def test_allow_makes_a_note_and_strict_makes_a_fault(check):
 def test_a_hang_shows_the_line_of_each_rank(check):
     code, output, result = check(small(each_step="if rank == 1 and step == 1: dist.barrier()"))
     assert (code, result["findings"][0]["cause"], result["findings"][0]["step"]) == (1, "ranks-diverge", 2)
-    assert "rank 0, after 2 steps, stands at train.py:14: model(x).square().mean().backward()" in output
-    assert "rank 1, after 2 steps, stands at train.py:16: if rank == 1 and step == 1: dist.barrier()" in output
+    assert "rank 0, after 2 steps, stands at train.py:15: model(x).square().mean().backward()" in output
+    assert "rank 1, after 2 steps, stands at train.py:17: if rank == 1 and step == 1: dist.barrier()" in output
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
+_imported: set[str] = set()
 
 
 class _Finder:
@@ -49,9 +50,22 @@ class _Loader:
             if collecting:
                 gc.freeze()
                 gc.enable()
-        name = module.__spec__.name
-        for callback in _waiting.pop(name, []):
-            callback(sys.modules.get(name, module))
+        _call_back(module.__spec__.name)
+
+
+class _SpecOfAModuleUnderWay(ModuleSpec):
+    """For a module that is already running its body, as one that imports torch is: importlib says here when it ends."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value and self.name in sys.modules:
+            _call_back(self.name)
+
+
+def _call_back(name: str) -> None:
+    _imported.add(name)
+    for callback in _waiting.pop(name, []):
+        callback(sys.modules[name])
 
 
 _finder = _Finder()
@@ -59,7 +73,10 @@ _finder = _Finder()
 
 def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     """Calls back with the module right after its body has run, or now if it has already."""
-    if name in sys.modules:
+    spec: Any = getattr(sys.modules.get(name), "__spec__", None)
+    if getattr(spec, "_initializing", False) and name not in _imported:
+        spec.__class__ = _SpecOfAModuleUnderWay
+    elif sys.modules.get(name) is not None:
         callback(sys.modules[name])
         return
     _waiting.setdefault(name, []).append(callback)

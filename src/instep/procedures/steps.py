@@ -111,7 +111,7 @@ class _Run:
         return comparison, data_findings
 
     def _confirm_schedule(self, comparison: Comparison) -> None:
-        """A schedule may be sized by an epoch's length, so a difference within a short epoch must hold in a whole one."""
+        """A schedule may be sized by the epoch, so a difference within a short epoch must hold in a whole one."""
         finding = next((f for f in comparison.findings if f.cause == "schedule-differs" and f.limit is not None), None)
         epochs = [one for one in comparison.candidate.traces[0].passes if one.training]
         shortened = sorted({one.loader for one in epochs if one.dropped})
