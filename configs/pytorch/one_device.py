@@ -1,5 +1,6 @@
 """One training, written twice: `one_device.py lightning` and `one_device.py loop`."""
 
+import os
 import sys
 
 import torch
@@ -9,7 +10,8 @@ from torch.utils.data import DataLoader
 
 EPOCHS = 3
 # Lightning adds about a millisecond to a step. That is fair only beside a step of tens of milliseconds.
-WIDTH = 1024 if torch.cuda.is_available() else 96
+# instep names a real GPU in this variable. Where the CPU stands in for one, torch.cuda says that it is available too.
+WIDTH = 1024 if os.environ.get("CUDA_VISIBLE_DEVICES") else 64
 
 
 def make_optimizer(network):

@@ -22,7 +22,7 @@ cases:
     args: [lightning]
     ranks: 1
     timeout: 600
-    env: {OMP_NUM_THREADS: 1}  # threads that wait for each other time the machine's other work
+    env: {OMP_NUM_THREADS: 1}  # one thread is less at the mercy of the machine's other work
     reference: {args: [loop]}
     checks:
       parity: {loss: {atol: 1e-5}}
