@@ -5,6 +5,7 @@ Several can share a process, as importing TensorFlow costs more than any of them
 """
 
 import argparse
+import functools
 import importlib
 
 import numpy as np
@@ -52,11 +53,15 @@ class Scenarios:
         images, labels = (part[:samples] for part in self.training)
         return model.fit(images, labels, batch_size=BATCH, shuffle=False, verbose=0, **options).history
 
-    def evaluate(self, name, samples, batch_size):
+    @functools.cached_property
+    def trained(self):
         model = self.model()
         self.fit(model, epochs=2)
+        return model
+
+    def evaluate(self, name, samples, batch_size):
         images, labels = (part[:samples] for part in self.test)
-        loss, accuracy = model.evaluate(images, labels, batch_size=batch_size, verbose=0)
+        loss, accuracy = self.trained.evaluate(images, labels, batch_size=batch_size, verbose=0)
         report({f"{name}/test_loss": loss, f"{name}/test_accuracy": accuracy})
 
     def optimizers(self):

@@ -47,7 +47,7 @@ cases:
     <<: *case
     args: [--run, callbacks]
     matrix: *set-ups
-    checks:
+    checks: &callbacks
       parity: {all: *exact, lr: *exact, epochs_run: {atol: 0}}
       # Of 30 epochs, so EarlyStopping did stop it.
       all_ranks: {epochs_run: {same: true, max: 29}}
@@ -59,18 +59,61 @@ cases:
   - name: evaluation
     <<: *case
     args: [--run, even, --run, short_last_batch, --run, odd_batch]
-    matrix: *set-ups
+    matrix: {args: [[tf_keras, mirrored], [tf_keras, multi-worker]]}
     checks:
       parity:
-        even/test_loss: *test-loss
-        even/test_accuracy: *exact
-        short_last_batch/test_loss: *test-loss
-        short_last_batch/test_accuracy: *exact
+        <<: &whole-batches
+          even/test_loss: *test-loss
+          even/test_accuracy: *exact
+          short_last_batch/test_loss: *test-loss
+          short_last_batch/test_accuracy: *exact
         odd_batch/test_loss: *test-loss
         odd_batch/test_accuracy: *exact
+
+  - name: evaluation-keras-3
+    <<: *case
+    args: [--run, even, --run, short_last_batch, keras, mirrored]
+    checks: {parity: *whole-batches}
 
   - name: progress
     <<: *case
     args: [--run, progress]
-    matrix: *set-ups
+    matrix: {args: [[keras, mirrored], [tf_keras, mirrored]]}
     checks: *progress
+
+  - name: clipping
+    <<: *case
+    args: [--run, clipping, tf_keras, mirrored]
+    checks: {parity: {loss: *loss}}
+
+  # What Keras gets wrong today. Each of these is flagged once it starts to pass.
+  - name: odd-batch-keras-3
+    <<: *case
+    args: [--run, odd_batch, keras, mirrored]
+    checks: {parity: {odd_batch/test_loss: *test-loss, odd_batch/test_accuracy: *exact}}
+    expect_failure: {reason: Keras 3 crashes on a first batch that doesn't divide by the replicas., causes: keras-crash}
+
+  - name: multi-worker-keras-3
+    <<: *case
+    args: [--run, callbacks, --run, progress, keras, multi-worker]
+    checks: {<<: [*callbacks, *progress]}
+    expect_failure: {reason: Keras 3's fit and evaluate crash under several workers., causes: keras-crash}
+
+  - name: progress-multi-worker
+    <<: *case
+    args: [--run, progress, tf_keras, multi-worker]
+    checks: *progress
+    expect_failure: {reason: Every worker prints the progress bar., causes: output-not-chief-only}
+
+  - name: clipping-keras-3
+    <<: *case
+    args: [--run, clipping, keras, mirrored]
+    checks: [steps]
+    expect_failure: {reason: Keras 3 clips before the all-reduce., causes: clipped-per-rank}
+
+  - name: short-last-training-batch
+    <<: *case
+    args: [--run, short_last_training_batch]
+    matrix: {args: [[keras, mirrored], [tf_keras, mirrored]]}
+    checks: {parity: {loss: *loss}}
+    expect_failure: {reason: "fit weights the replicas equally, whatever their samples.", causes: parity}

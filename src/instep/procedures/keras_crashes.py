@@ -19,7 +19,7 @@ _KNOWN = [
     (
         ("MirroredStrategy",),
         r"(?s)Inputs to operation AddN.*must have the same size and shape",
-        "Keras 3's fit crashes under MirroredStrategy when the first batch doesn't divide by the replicas.",
+        "Keras 3's fit and evaluate crash under MirroredStrategy when the first batch doesn't divide by the replicas.",
         f"Choose a batch size that divides by the replicas, or {_LEGACY}.",
     ),
     (

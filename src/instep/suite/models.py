@@ -124,6 +124,7 @@ class Checks(Options):
     @property
     def comparing(self) -> list[str]:
         """Those of `files` and `output` that need a reference."""
+        rules: dict[str, list[Any]]
         rules = {"files": list((self.files or {}).values()), "output": [self.output] if self.output else []}
         return [name for name, own in rules.items() if any(rule.compares for rule in own)]
 

@@ -11,6 +11,7 @@ from instep.results import Finding
 from instep.trace import Pass
 
 _LEAST_REPEATS = 8
+_MOVE_THE_LOGS = ("samples-missing", "shards-overlap", "not-sharded", "unequal-weighting", "loss-differs")
 _WHOLE_BATCHES = "Use a global batch that divides by the replicas, and drop a short last one (drop_remainder=True)."
 _SCALE = (
     "tf.distribute adds the replicas' gradients up. Divide the summed loss by the global batch "
@@ -47,6 +48,8 @@ def explain(findings: list[Finding], candidate: Side, reference: Side) -> list[F
     found = [finding for finding in findings if finding.cause != "shards-overlap"]
     if not any(finding.cause == "not-sharded" for finding in found):
         found += _overlap(candidate, reference)
+    if any(finding.cause in _MOVE_THE_LOGS for finding in found):
+        found = [one for one in found if (one.cause, one.severity) != ("metric-not-reduced", "note")]
     found += _same_order(candidate)
     for finding in found:
         finding.hint = _HINTS.get(finding.cause, finding.hint)
@@ -61,11 +64,8 @@ def _name_the_frameworks(finding: Finding, side: Side) -> None:
         finding.hint = "Use tf_keras, which clips the reduced gradient, or Keras 3 on torch."
     elif finding.cause == "unequal-weighting" and side.fact("fit"):
         finding.message += "\nThis is a fault of Keras: fit gives each replica the same weight, whatever its samples."
-    elif finding.cause == "not-finite" and _has_an_empty_replica(side, finding):
-        finding.message += "\nThat replica got no sample in this step."
-        if keras_3 and side.fact("batchnorm"):
-            finding.message += " This is a fault of Keras 3: BatchNormalization then averages over nothing."
-        finding.hint = f"{_WHOLE_BATCHES} Synchronized BatchNormalization has no such trouble."
+    elif finding.cause == "not-finite":
+        _blame_an_empty_replica(finding, side, keras_3)
     elif finding.cause == "same-randomness":
         finding.message = "All replicas draw the same dropout mask."
         finding.hint = "Keras 3 on TensorFlow does that by itself; tf_keras draws a mask for each replica."
@@ -74,9 +74,25 @@ def _name_the_frameworks(finding: Finding, side: Side) -> None:
         finding.hint = "That is often meant. BatchNormalization(synchronized=True) takes them over the global batch."
 
 
-def _has_an_empty_replica(side: Side, finding: Finding) -> bool:
-    steps = next((steps for steps in side.records if steps[0].step == finding.step), [])
-    return any(step.samples for step in steps) and not all(step.samples for step in steps)
+def _blame_an_empty_replica(finding: Finding, side: Side, keras_3: bool) -> None:
+    record = _record_of(finding, side)
+    empty = [place for place, step in enumerate(side.records[record]) if not step.samples]
+    if not 0 < len(empty) < side.world:
+        return
+    names, rank = side.listed("batchnorm_buffers"), side.ranks[empty[0]]
+    broken = np.flatnonzero(~np.isfinite(side.sketches(record, "buffer", names)[empty[0]]).all(axis=1))
+    finding.hint = _WHOLE_BATCHES
+    if not len(broken):
+        finding.message += f"\nRank {rank} got no sample in this step."
+        return
+    # The statistics are the cause, even where their NaN has reached the gradients too.
+    finding.stage, finding.tensor, finding.ranks = "buffer", names[broken[0]], [side.ranks[place] for place in empty]
+    finding.message = f"{finding.tensor} holds NaN on rank {rank}, which got no sample in this step."
+    finding.message += "\nThis is a fault of Keras 3: BatchNormalization then averages over nothing." * keras_3
+
+
+def _record_of(finding: Finding, side: Side) -> int:
+    return next((place for place, steps in enumerate(side.records) if steps[0].step == finding.step), 0)
 
 
 def _unsynchronized(findings: list[Finding], side: Side) -> list[Finding]:
@@ -85,7 +101,7 @@ def _unsynchronized(findings: list[Finding], side: Side) -> list[Finding]:
     names = side.listed("synchronized_buffers")
     if finding is None or not names:
         return findings
-    record = next(place for place, steps in enumerate(side.records) if steps[0].step == finding.step)
+    record = _record_of(finding, side)
     apart = np.flatnonzero(rounding.ranks_apart(side.sketches(record, "buffer", names)).any(axis=0))
     if not len(apart):
         return findings
@@ -114,7 +130,7 @@ def _overlap(candidate: Side, reference: Side) -> list[Finding]:
         batches = min(len(one.fingerprints) for one in (*ours, *theirs))
         repeats = _repeats(ours, batches)
         if candidate.world > 1 and repeats > 2 * _repeats(theirs, batches) + _LEAST_REPEATS:
-            message = f"Within an epoch's {batches} batches, {repeats} samples are read again, in place of others."
+            message = f"In one epoch's {batches} batches, {repeats} samples are read again, in place of others."
             hint = (
                 "Each worker keeps its part of every batch, so all must shuffle alike: pass one seed to shuffle(), or "
                 "to keras.utils.set_random_seed, on every worker. An endless input that is sharded twice repeats too."

@@ -69,6 +69,8 @@ def _nothing_compared(comparison: Comparison) -> list[Finding]:
 def _matched_until(fault: Finding, comparison: Comparison) -> list[str]:
     stages = list(_MATCHED)
     place = stages.index(fault.stage) if fault.stage in stages else len(stages)
+    if fault.stage == "buffer" and comparison.has("not-finite", "loss-differs", "gradient-differs"):
+        place = stages.index("loss")  # a buffer's fault can show in the step's earlier stages too
     if comparison.has("data-differs") or not comparison.ratios:
         return []
     matched = [_MATCHED[stage] for stage in stages[:place] if stage != "loss" or comparison.losses_agree]

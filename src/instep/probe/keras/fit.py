@@ -116,7 +116,7 @@ def _middle(length: int | None, model: Any) -> range:
         return range(0)
     each = getattr(model.optimizer, "gradient_accumulation_steps", None) or plan.accumulation
     kept = max(_KEPT_AT_THE_END + 1, (plan.steps or 0) // 3) * each
-    together = getattr(model, "_steps_per_execution", None)  # a variable in tf_keras
+    together: Any = getattr(model, "_steps_per_execution", None)  # a variable in tf_keras
     together = together.numpy() if hasattr(together, "numpy") else getattr(model, "steps_per_execution", None) or 1
     if together > 1 or length <= kept * 3 // 2:
         return range(0)

@@ -50,8 +50,8 @@ def _take_over() -> None:
     for owner, name in ((torch.autograd, "backward"), (data.dataloader._BaseDataLoaderIter, "__next__")):
         setattr(owner, name, inspect.unwrap(getattr(owner, name)))
     for fetcher in (data._utils.fetch._MapDatasetFetcher, data._utils.fetch._IterableDatasetFetcher):
-        fetcher.fetch = inspect.unwrap(fetcher.fetch)  # type: ignore[method-assign]
-    data.DataLoader._index_sampler = property(  # type: ignore[assignment]
+        fetcher.fetch = inspect.unwrap(fetcher.fetch)
+    data.DataLoader._index_sampler = property(
         lambda loader: loader.batch_sampler if loader._auto_collation else loader.sampler
     )
     wrap(torch.autograd, "backward", _backward)
@@ -133,7 +133,7 @@ def _backward(original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
     return original(loss, *args, **kwargs)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def _apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
     _take_over()
     replicas.stop_if_over_budget()

@@ -60,7 +60,7 @@ def call_back(function: Callable[..., Any], tensors: Sequence[Any], like: Sequen
     results = results if isinstance(results, list) else [results]
     for result, model in zip(results, like, strict=True):
         result.set_shape(model.shape)
-    return results  # type: ignore[no-any-return]
+    return results
 
 
 def local_replica() -> int:
