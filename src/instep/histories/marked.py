@@ -50,7 +50,7 @@ def read_mlperf(text: str) -> pd.DataFrame:
         axes.add(axis)
         for name, item in flat(value) if type(value) is dict else ((event["key"], value),):
             if type(item) is float or (item := number(item)) is not None:
-                points[name].extend((row, step, item, math.nan if epoch is None else float(epoch)))
+                points[name].fromlist([row, step, item, math.nan if epoch is None else float(epoch)])
     if not points:
         raise Unreadable("it is an MLPerf log with settings only: no event has a value and a step")
     notes.append(f"Its steps are MLPerf's {' and '.join(sorted(axes))}.")
@@ -64,16 +64,17 @@ def read_dllogger(text: str) -> pd.DataFrame:
     notes: list[str] = []
     points: dict[tuple[str, str], array[float]] = defaultdict(_points)
     places = array("d")  # each row's step and epoch
+    row = 0
     for event in parsed(text, DLLOGGER_MARK, notes):
         place = event.get("step")
         if event.get("type") != "LOG" or place == "PARAMETER":
             continue
         scope, step, epoch = _dllogger_place(place)
-        row = len(places) // 2
-        places.extend((step, epoch))
+        places.fromlist([step, epoch])
         for name, item in event["data"].items():
             if type(item) is float or (item := number(item)) is not None:
-                points[name, scope].extend((row, step, item, epoch))
+                points[name, scope].fromlist([row, step, item, epoch])
+        row += 1
     if not points:
         raise Unreadable("it is a DLLogger log with parameters only")
     steps, epochs = np.array(places).reshape(-1, 2).T

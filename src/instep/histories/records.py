@@ -16,7 +16,7 @@ from instep.histories.frame import Unreadable
 from instep.histories.numbers import Column, from_arrow
 
 MAX_CELLS = 200_000_000  # records times the names that they use
-_BATCH = 2000
+_BATCH = 12_000  # characters parsed at once: more, and the records would outlive the young garbage collections
 
 
 def number(value: Any) -> float | None:
@@ -31,20 +31,22 @@ def number(value: Any) -> float | None:
 
 def parsed(text: str, mark: str, notes: list[str]) -> Iterator[dict[str, Any]]:
     """The record on each line; with a `mark`, on each line that has it."""
-    lines = text.split("\n")
-    for start in range(0, len(lines), _BATCH):
-        batch = lines[start : start + _BATCH]
+    start, line_number = 0, 1
+    while start < len(text):
+        end = text.find("\n", start + _BATCH) + 1 or len(text)
+        lines = text[start:end].split("\n")
         if mark:
-            batch = [line.partition(mark)[2] for line in batch]
+            lines = [line.partition(mark)[2] for line in lines]
         try:
-            records = json.loads("[" + ",".join(filter(None, batch)) + "]")
+            records = json.loads("[" + ",".join(filter(None, lines)) + "]")
         except ValueError:
             records = [
-                _record(line, place, last=place == len(lines), notes=notes)
-                for place, line in enumerate(batch, start + 1)
+                _record(line, line_number + place, last=place == len(lines) - 1, notes=notes)
+                for place, line in enumerate(lines)
                 if line.strip()
             ]
-        yield from (record for record in records if type(record) is dict)
+        yield from [record for record in records if type(record) is dict]
+        start, line_number = end, line_number + len(lines) - 1
 
 
 def _record(line: str, place: int, *, last: bool, notes: list[str]) -> Any:
