@@ -106,6 +106,7 @@ CASES = [
     healthy("own_data.py subset"),
     healthy("own_data.py made-per-rank"),
     healthy("own_data.py sliced"),
+    healthy("own_data.py oddly-named"),
     healthy("generative.py vae"),
     healthy("generative.py vae same-seed", "same-randomness"),
     healthy("generative.py gan"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import linecache
 import re
 import sys
 from collections.abc import MutableMapping
@@ -17,8 +18,11 @@ from instep.probe import frames, recorder
 from instep.probe.hooks import when_imported, wrap
 
 _NAMED_LIKE_A_BATCH = re.compile(
-    r"^(?!.*(num_|^n_|batches|accum|idx|index|global|total|eval|val|test))(.*(batch|bsz)|(.*_)?bs$|b$)"
+    r"^(?!.*(num_|^n_|batches|accum|idx|index|global|total|eval|val|test))(.*(batch|bsz|per_(rank|gpu|device))|(.*_)?bs$|b$)"
 )
+
+_SIZE_ARGUMENT = re.compile(r"(?:batch_size\s*=|Loader\(\s*[\w.]+,)\s*(?:\w+\.)*(\w+)\s*[,)]")
+_given_to_a_loader: set[str] = set()
 
 
 def install() -> None:
@@ -31,11 +35,15 @@ def install() -> None:
     when_imported("argparse", lambda module: wrap(module.ArgumentParser, "parse_known_args", parse))
 
 
-def enlarge() -> None:
-    """Changes the variables that the user's code can see from here."""
+def enlarge(*, in_this_call: bool = False) -> None:
+    """Changes the variables that the user's code can see from here. Those that it gives a loader need no such name."""
     if recorder.current().steps or not (sizes := _sizes()):  # later, such a name may be a loop's counter
         return
-    for frame in frames.users_frames(sys._getframe()):
+    own = frames.users_frames(sys._getframe())
+    if in_this_call and own:
+        call = "".join(linecache.getlines(own[0].f_code.co_filename)[own[0].f_lineno - 1 :][:8])
+        _given_to_a_loader.update(_SIZE_ARGUMENT.findall(call)[:1])
+    for frame in own:
         _change(frame.f_globals, sizes, depth=2)
         if frame.f_locals is not frame.f_globals and _change(frame.f_locals, sizes, depth=2):  # noqa: SIM102
             if sys.version_info < (3, 13):  # until then, f_locals is a copy
@@ -47,7 +55,7 @@ def _sizes() -> list[int] | None:
 
 
 def _is_named(name: Any) -> bool:
-    return isinstance(name, str) and _NAMED_LIKE_A_BATCH.match(name.lower()) is not None
+    return isinstance(name, str) and (name in _given_to_a_loader or bool(_NAMED_LIKE_A_BATCH.match(name.lower())))
 
 
 def _change(variables: Any, sizes: list[int], depth: int) -> bool:

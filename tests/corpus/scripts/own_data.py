@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
 
-style = sys.argv[1]
+style, CHUNK = sys.argv[1], 8
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
@@ -33,6 +33,8 @@ if style.startswith("stream"):
     loader = DataLoader(Stream(), batch_size=8, num_workers=2 * (style == "stream-ignores-workers"))
 elif style == "subset":
     loader = DataLoader(Subset(whole, range(rank, len(whole), world)), batch_size=8, shuffle=True)
+elif style == "oddly-named":
+    loader = DataLoader(whole, batch_size=CHUNK, sampler=DistributedSampler(whole, shuffle=False))
 else:
     loader = DataLoader(whole, batch_size=24, sampler=sampler)
 optimizer = torch.optim.Adam(model.parameters())
@@ -41,5 +43,5 @@ for _ in range(20):
         if style == "sliced":
             x, y = x[rank::world], y[rank::world]
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(x), y).backward()
+        ((model(x) - y).square().sum() / (CHUNK if style == "oddly-named" else len(x))).backward()
         optimizer.step()

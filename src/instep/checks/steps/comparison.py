@@ -60,6 +60,7 @@ class _Walk:
         self.candidate, self.reference = result.candidate, result.reference
         self.same_weights = True  # false from a fault on after which the sides compute other things
         self._same_world = self.candidate.world == self.reference.world
+        self._data = -1, False  # a step, and whether its samples were the same
         self.sizes: dict[str, float] = {}
 
     def run(self) -> Comparison:
@@ -119,11 +120,12 @@ class _Walk:
 
     def _gradients(self, record: int, gradients: StepGradients, *, synced: bool) -> None:
         result, step, telling = self.result, gradients.steps[0].step, gradients.telling
-        is_same_data = same_data(gradients.steps, self.reference.records[record])
         recorded = any(one.fetched or one.inputs for one in gradients.steps)
+        if recorded or step != self._data[0]:  # a second optimizer works on the samples of the first
+            self._data = step, same_data(gradients.steps, self.reference.records[record])
         # Where no samples could be seen at all, a matching loss or an exact factor vouches for them.
         vouched = not recorded and (gradients.scale() or gradients.same_loss() or self._same_world)
-        if telling.outside and not is_same_data and not vouched:
+        if telling.outside and not self._data[1] and not vouched:
             self._stop_updates(step)
             self._undecided(_data_differs(gradients, self.reference))
             return
@@ -188,7 +190,11 @@ class _Walk:
         expected = self.reference.records[record][0].dropout
         steps = self.candidate.records[record]
         ranks = [rank for rank, step in zip(self.candidate.ranks, steps, strict=True) if step.dropout != expected]
-        if ranks and (expected or self.candidate.world > 1) and all(step.inputs for step in steps):
+        rates_seen = {tuple(step.dropout) for step in steps}
+        # Rates are read from modules, so a side that calls the function has dropout and no rate.
+        functional = all("dropout off" in side.listed("controls") for side in (self.candidate, self.reference))
+        unknown = functional and len(rates_seen) == 1 and not (expected and steps[0].dropout)
+        if ranks and not unknown and all(step.inputs for step in steps):
             rates = steps[self.candidate.ranks.index(ranks[0])].dropout
             message = f"Rank {ranks[0]} trains with dropout {rates or 'off'}, the reference with {expected or 'none'}."
             hint = "After an evaluation, call model.train() on every rank that called model.eval()."

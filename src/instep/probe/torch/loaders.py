@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import collections
 import itertools
-import os
 import pickle
 import sys
 import time
 import weakref
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,19 +16,14 @@ from torch.utils import data
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
-from instep.probe import batch_size, frames, recorder
+from instep.probe import batch_size, recorder
 from instep.probe.hooks import wrap
-from instep.probe.torch import draws, epochs, fetching
+from instep.probe.torch import draws, epochs, fetching, identities
 from instep.probe.torch.fetching import Fetched, Order
 from instep.trace import Pass
 
-_WATCHED_STEPS = 3
-_TORCH_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(data.__file__)))
+WATCHED_STEPS = 3  # of a full run, in which its samples are fingerprinted; later steps cost next to nothing
 
-_keys: dict[int, tuple[str, str]] = {}  # by the loader's id: its key, and where it was made
-_last_key_of_dataset: dict[int, tuple[str, str]] = {}
-_datasets_at_site: dict[str, list[int]] = collections.defaultdict(list)
-_matches: dict[str, dict[str, Any] | None] = {}  # a reference's loaders, to the candidate's
 _passes_made: collections.Counter[str] = collections.Counter()
 next_pass_number, _batch_numbers = itertools.count().__next__, itertools.count()
 _open: list[Epoch] = []
@@ -66,7 +59,7 @@ class Tap:
 
     def __init__(self, loader: Any) -> None:
         self._loader, self._sampler = loader, loader.batch_sampler
-        self._key, self._site = _keys.get(id(loader)) or _identify(loader)
+        self._key, self._site = identities.identify(loader)
         self._is_stream = isinstance(loader.dataset, data.IterableDataset)
         self.epoch: Epoch | None = None
 
@@ -96,7 +89,7 @@ class Tap:
         entry = self._entry(ordinal)
         for batch in self._batches(epoch, entry if ordinal < len(self._entries()) else None):
             epoch.sizes.append(len(batch))
-            if this.plan.pinned or (this.steps < _WATCHED_STEPS and record.batches < 64):
+            if this.plan.pinned or (this.steps < WATCHED_STEPS and record.batches < 64):
                 batch = batch if isinstance(batch, Order) else Order(epochs.plain(batch))
                 batch.rank, batch.number, batch.epoch = this.rank, next(_batch_numbers), ordinal
             elif isinstance(batch, Order):
@@ -154,14 +147,17 @@ class Tap:
     def _own_size(self) -> int | None:
         """The reference's batch size, if its own arguments set one."""
         rule, size = recorder.current().guide.get("own_batch"), self._batch_size()
-        theirs = (_matches.get(self._key) or {}).get("batch_size")
+        theirs = self._counterpart().get("batch_size")
         return size if rule == "always" or (rule == "if-changed" and size != theirs) else None
 
+    def _counterpart(self) -> dict[str, Any]:
+        if not recorder.current().plan.guided:
+            return {}
+        size = None if self._is_stream else _length(self._loader.dataset)
+        return identities.counterpart(self._key, self._site, size, _shuffles(self._sampler))
+
     def _entries(self) -> list[dict[str, Any]]:
-        if self._key not in _matches:
-            size = None if self._is_stream else _length(self._loader.dataset)
-            _matches[self._key] = _match(self._key, self._site, size, _shuffles(self._sampler))
-        return (_matches[self._key] or {}).get("passes", [])  # type: ignore[no-any-return]
+        return self._counterpart().get("passes", [])  # type: ignore[no-any-return]
 
     def _entry(self, ordinal: int) -> dict[str, Any] | None:
         entries = self._entries()
@@ -207,50 +203,6 @@ def _shuffles(sampler: Any, depth: int = 4) -> bool:
         return True
     inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
     return depth > 0 and any(_shuffles(item, depth - 1) for item in inner if item is not None)
-
-
-def _identify(loader: Any) -> tuple[str, str]:
-    """A key for the loader that is the same on every rank: where it was made, and which data set of that place."""
-    outside = [f for f in frames.outwards(sys._getframe(2)) if not f.f_code.co_filename.startswith(_TORCH_FOLDER)]
-    outside = [f for f in outside if os.path.dirname(os.path.dirname(__file__)) not in f.f_code.co_filename]
-    by_library = not outside or not frames.is_users(outside[0].f_code.co_filename)
-    identity = _last_key_of_dataset.get(id(loader.dataset)) if by_library else None  # Lightning rebuilds loaders
-    if identity is None:
-        site = f"{zlib.crc32(repr([(f.f_code.co_name, f.f_lineno) for f in outside[:3]]).encode()):08x}"
-        known = _datasets_at_site[site]
-        if id(loader.dataset) not in known:
-            known.append(id(loader.dataset))
-            _on_death(loader.dataset, _forget, id(loader.dataset))
-        identity = f"{site}.{known.index(id(loader.dataset))}", site
-    _keys[id(loader)] = _last_key_of_dataset[id(loader.dataset)] = identity
-    return identity
-
-
-def _on_death(thing: Any, callback: Any, *args: Any) -> None:
-    try:
-        weakref.finalize(thing, callback, *args)
-    except TypeError:  # a plain list: keep it alive, so that its id is never another's
-        _kept_alive.append(thing)
-
-
-_kept_alive: list[Any] = []
-
-
-def _forget(dataset: int) -> None:
-    _last_key_of_dataset.pop(dataset, None)
-    for known in _datasets_at_site.values():
-        known[:] = [0 if other == dataset else other for other in known]
-
-
-def _match(key: str, site: str, size: int | None, shuffled: bool) -> dict[str, Any] | None:
-    """The candidate's loader that this one of the reference's stands for."""
-    free = [theirs for theirs in recorder.current().guide.get("loaders", []) if theirs not in _matches.values()]
-
-    def likeness(theirs: dict[str, Any]) -> int:
-        return int(8 * (theirs["key"] == key) + 4 * (theirs["dataset_size"] == size) + 2 * (theirs["site"] == site))
-
-    best = max(free, key=lambda theirs: likeness(theirs) + (theirs["shuffled"] == shuffled), default=None)
-    return best if best and (likeness(best) or best["shuffled"] == shuffled) else None
 
 
 def _live(epoch: Epoch) -> bool:
@@ -352,9 +304,8 @@ def _save_open() -> None:
 def install() -> None:
     def make(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
-        _identify(loader)
-        _on_death(loader, _keys.pop, id(loader), None)
-        batch_size.enlarge()
+        identities.identify(loader)
+        batch_size.enlarge(in_this_call=True)
 
     def index_sampler(loader: Any) -> Any:
         return Tap(loader) if loader._auto_collation else loader.sampler

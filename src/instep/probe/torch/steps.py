@@ -18,7 +18,6 @@ from instep.probe.torch import draws, fingerprints, group, loaders, models, shar
 from instep.probe.torch.tensors import TensorRecord
 from instep.trace import NO_LOADER, PLATEAU, Pass, Step
 
-WATCHED_STEPS = 3  # of a full run, in which its samples are fingerprinted; later steps cost next to nothing
 _FLUSH_SECONDS = 1.0
 _MOST_BACKWARDS = 1024  # without an optimizer step; after that, none is to be expected
 
@@ -214,7 +213,7 @@ class Observer:
 
     @property
     def _watching(self) -> bool:
-        return self._plan.pinned or self._recorder.steps < WATCHED_STEPS
+        return self._plan.pinned or self._recorder.steps < loaders.WATCHED_STEPS
 
     def _flush(self) -> None:
         """Reading a loss waits for the device, so a full run reads them only now and then."""
