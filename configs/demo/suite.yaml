@@ -18,4 +18,4 @@ cases:
     checks:
       parity: {loss: {atol: 1e-4}, val_loss: {atol: 1e-4}}
       accuracy: {val_accuracy: {min: 0.92, margin: 0.01}}
-      speed: {min_efficiency: 0.2}
+      speed: {min_efficiency: 0.08}

@@ -51,7 +51,7 @@ CASES = [
     healthy("tf.data per-replica-batch class-weights adam schedule", ranks=3, says="36 = 3 x 12", always=True),
     healthy("named-devices scaled-rate tokens unseeded", "lr-scaled", ranks=4),
     healthy("tf.data batchnorm", "batchnorm-per-rank", always=True),
-    healthy("synchronized mixed"),
+    healthy("synchronized mixed saves"),
     healthy("tf.data long short-last", "unequal-weighting", says="epochs shortened", always=True),
     healthy("loop regularizer dropout per-replica-batch", always=True),
     healthy("loop from-function mean-over-replicas eager"),
@@ -74,10 +74,10 @@ CASES = [
     # tf_keras under MirroredStrategy
     healthy("tf_keras clipnorm dropout regularizer class-weights", always=True),
     healthy("tf_keras legacy adam clipnorm schedule sample-weights tokens"),
-    healthy("tf_keras batchnorm several-steps", "batchnorm-per-rank"),
+    healthy("tf_keras batchnorm several-steps saves", "batchnorm-per-rank"),
     healthy("tf_keras synchronized masked"),
     healthy("tf_keras tf.data mixed xla"),
-    healthy("tf_keras loop regularizer adam"),
+    healthy("tf_keras loop regularizer adam nested-function"),
     faulty("tf_keras odd-batch", "unequal-weighting", "gradient", says="fault of Keras", always=True),
     faulty("tf_keras loop loss-unscaled", "gradient-scale", "gradient"),
     faulty("tf_keras loop penalty-unscaled", "loss-differs", "loss"),
@@ -98,4 +98,6 @@ CASES = [
     healthy("torch batchnorm", "batchnorm-per-rank"),
     healthy("torch accumulate schedule"),
     faulty("torch odd-count", "ranks-diverge", "control", 7),
+    # A whole epoch in one graph
+    healthy("tf_keras loop whole-epoch"),
 ]

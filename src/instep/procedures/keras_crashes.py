@@ -25,7 +25,13 @@ _KNOWN = [
     (
         ("MirroredStrategy", "MultiWorkerMirroredStrategy"),
         r"`merge_call` called while defining a new graph",
-        "Keras 3's fit crashes under tf.distribute with gradient_accumulation_steps or steps_per_execution.",
+        "Keras 3's fit crashes under tf.distribute with gradient_accumulation_steps.",
+        "Leave that option out, and take a larger batch or accumulate in a loop of your own.",
+    ),
+    (
+        ("MirroredStrategy",),
+        r"(?s)You must feed a value for placeholder tensor 'while/.*multi_step_on_iterator",
+        "Keras 3's fit crashes under MirroredStrategy with steps_per_execution above 1.",
         f"Leave that option out, or {_LEGACY}.",
     ),
 ]

@@ -12,7 +12,9 @@ from instep.probe.layout import TrainingFolder
 # How long every rank must sit idle in a collective, with none left to join it, before that is called a hang.
 HANG_SECONDS = 12.0
 
-_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error")
+_PEER_IS_GONE = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error|tasks are unhealthy"
+)
 _COLLECTIVES_DIFFER = re.compile(r"gloo::EnforceNotMet|op\.preamble\.length|mismatch between collectives")
 _PORT_IS_TAKEN = re.compile(r"EADDRINUSE|[Aa]ddress already in use")
 

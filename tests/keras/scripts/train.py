@@ -114,6 +114,8 @@ def fit():
     else:
         weights = random.rand(count) + 0.5 if "sample-weights" in on else None
         model.fit(x, y, GLOBAL_BATCH, sample_weight=weights, validation_data=(val_x, val_y), **options)
+    if "saves" in on:
+        model.save("model" if "tf_keras" in on else "model.keras")
 
 
 def loop():
@@ -138,6 +140,9 @@ def loop():
         settings = {"skip_gradients_aggregation": True} if "not-reduced" in on else {}
         optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True), **settings)
         return loss
+
+    if "nested-function" in on:
+        step = tf.function(step)
 
     def distributed_step(batch):
         return strategy.reduce("SUM", strategy.run(step, args=batch), axis=None)

@@ -50,6 +50,8 @@ def explain(findings: list[Finding], candidate: Side, reference: Side) -> list[F
         found += _overlap(candidate, reference)
     if any(finding.cause in _MOVE_THE_LOGS for finding in found):
         found = [one for one in found if (one.cause, one.severity) != ("metric-not-reduced", "note")]
+    if any(finding.cause == "gradients-not-synced" for finding in found):  # each then holds its share of the sum
+        found = [one for one in found if not (one.cause == "gradient-scale" and "one over the rank" in one.message)]
     found += _same_order(candidate)
     for finding in found:
         finding.hint = _HINTS.get(finding.cause, finding.hint)

@@ -60,13 +60,13 @@ def _update(optimizer: Any, package: str, pairs: list[Any], update: Any) -> Any:
         result = update()
         every = getattr(optimizer, "gradient_accumulation_steps", None) or 1
 
-        def end(value: Any) -> None:
+        def end(value: Any, *_: Any) -> None:
             if replica.next.backwards >= every or every == 1:
                 replica.end_step(id(optimizer), float(value))
 
         # Reading a weight makes the call wait for the update, so that the step's time includes it.
-        last = [tf.size(tf.identity(graph.copy_on(variable, place))) for _, variable in pairs[-1:]]
-        call_back(lambda value, *_: end(value), [rate, *last])
+        last = [tf.reshape(graph.copy_on(variable, place), [-1])[:1] for _, variable in pairs[-1:]]
+        call_back(end, [rate, *last])
         return result
     held = [variable for gradient, variable in pairs if gradient is not None]
     copies = {variables.name_of(variable): graph.copy_on(variable, place) for variable in held}
@@ -91,16 +91,18 @@ def _update(optimizer: Any, package: str, pairs: list[Any], update: Any) -> Any:
 
 def _rate(optimizer: Any) -> Any:
     rate = getattr(optimizer, "_learning_rate", None)
-    if rate is None:
+    if rate is None:  # a legacy optimizer, which makes its variables on first use
         with tf.init_scope():
             optimizer._create_hypers()
-        return tf.cast(optimizer._decayed_lr(tf.float32), tf.float64)
-    if isinstance(rate, tf.Variable) or hasattr(rate, "path"):
-        return tf.cast(tf.identity(graph.copy_on(rate, local_replica())), tf.float64)
-    return tf.cast(
-        optimizer.learning_rate if hasattr(optimizer, "_backend_update_step") else rate(optimizer.iterations),
-        tf.float64,
-    )
+            _ = optimizer.iterations
+        rate = optimizer._decayed_lr(tf.float32)
+    elif isinstance(rate, tf.Variable) or hasattr(rate, "path"):
+        rate = tf.identity(graph.copy_on(rate, local_replica()))
+    elif hasattr(optimizer, "_get_current_learning_rate"):  # Keras 3, with a schedule
+        rate = optimizer.learning_rate
+    elif callable(rate):
+        rate = rate(optimizer.iterations)
+    return tf.cast(rate, tf.float64)
 
 
 def _recording() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -53,14 +54,36 @@ def call_back(function: Callable[..., Any], tensors: Sequence[Any], like: Sequen
     if tf.executing_eagerly():
         results = function(*(tf.convert_to_tensor(tensor).numpy() for tensor in tensors))
         return [tf.convert_to_tensor(result, model.dtype) for result, model in zip(results or (), like, strict=False)]
+
+    def call(*arrays: Any) -> Any:
+        results = function(*arrays)
+        return results if like else True
+
     with tf.device("/device:CPU:0"):
-        results = tf.numpy_function(function, list(tensors), [model.dtype for model in like])
+        with tf.control_dependencies(_take_turn()):
+            results = tf.numpy_function(call, list(tensors), [model.dtype for model in like] or [tf.bool])
+        results = results if isinstance(results, list) else [results]
+        with tf.control_dependencies(results):
+            _take_turn()
     if not like:
         return []
-    results = results if isinstance(results, list) else [results]
     for result, model in zip(results, like, strict=True):
         result.set_shape(model.shape)
     return results
+
+
+def _take_turn() -> list[Any]:
+    """TensorFlow orders a nested function or branch only by the variables that it writes, so each call writes one."""
+    if module("tensorflow.python.saved_model.save_context").in_save_context():
+        return []  # a saved function may not refer to a variable of the probe's
+    return [module("tensorflow").raw_ops.AssignVariableOp(resource=_turn().handle, value=0)]
+
+
+@functools.cache
+def _turn() -> Any:
+    tf = module("tensorflow")
+    with tf.init_scope(), tf.device("/device:CPU:0"):  # by its class, or the strategy would mirror it
+        return module("tensorflow.python.ops.resource_variable_ops").ResourceVariable(0, trainable=False)
 
 
 def local_replica() -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 from typing import Any
 
 import tensorflow as tf
@@ -46,6 +47,11 @@ def _mirrored(original: Any, strategy: Any, devices: Any = None, cross_device_op
     plan = recorder.current().plan
     present = [device.name for device in tf.config.list_logical_devices("GPU" if plan.gpu else "CPU")]
     count = plan.ranks if plan.force_ranks else len(devices or present)
+    if plan.gpu and len(present) < count:
+        sys.exit(
+            f"instep: MirroredStrategy is to have {count} replicas, but TensorFlow sees {len(present)} GPUs here. "
+            "It can't span nodes, and it needs a TensorFlow that was built for CUDA; --cpu runs it on logical CPUs."
+        )
     if not plan.gpu and not isinstance(cross_device_ops, tf.distribute.ReductionToOneDevice):
         cross_device_ops = None  # the others are for GPUs
     original(strategy, present[:count] or devices, cross_device_ops)
