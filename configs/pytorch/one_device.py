@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 EPOCHS = 3
 # Lightning adds about a millisecond to a step. That is fair only beside a step of tens of milliseconds.
 # instep names a real GPU in this variable. Where the CPU stands in for one, torch.cuda says that it is available too.
-WIDTH = 1024 if os.environ.get("CUDA_VISIBLE_DEVICES") else 64
+WIDTH = 1024 if os.environ.get("CUDA_VISIBLE_DEVICES") else 128
 
 
 def make_optimizer(network):

@@ -22,7 +22,11 @@ cases:
     args: [lightning]
     ranks: 1
     timeout: 600
-    env: {OMP_NUM_THREADS: 1}  # one thread is less at the mercy of the machine's other work
+    env:
+      OMP_NUM_THREADS: 1  # one thread is less at the mercy of the machine's other work
+      # Or glibc hands memory back after each step, by a rule that depends on what the process has imported.
+      MALLOC_TRIM_THRESHOLD_: 1073741824
+      MALLOC_MMAP_THRESHOLD_: 33554432
     reference: {args: [loop]}
     checks:
       parity: {loss: {atol: 1e-5}}
