@@ -161,6 +161,14 @@ def test_a_refactored_reference_is_paired_by_shape_and_a_changed_one_fails(check
 
 
 @pytest.mark.slow
+def test_other_kernels_flip_relus_and_that_is_no_fault(check):
+    kernels = ["ATEN_CPU_CAPABILITY=default", "ONEDNN_MAX_CPU_ISA=SSE41", "MKL_CBWR=COMPATIBLE"]
+    options = [f"--reference-env={setting}" for setting in kernels]
+    code, output, _ = check("--steps", "20", *options, SCRIPTS / "classifier.py", "--model", "deep")
+    assert code == 0, output
+
+
+@pytest.mark.slow
 def test_a_reference_of_several_ranks(check):
     code, output, _ = check("--ranks", "4", "--reference-ranks", "2", "--steps", "8", SCRIPTS / "classifier.py")
     assert (code, "4 ranks against 2 ranks" in output) == (0, True), output
