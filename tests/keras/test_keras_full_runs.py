@@ -54,9 +54,9 @@ def test_the_reference_follows_the_candidate(bench, switches, framework):
 
 @slow
 def test_a_budget_ends_the_run_and_what_differs_by_design_is_known(bench):
-    candidate = bench().train("candidate", setup("dropout batchnorm", 2, max_steps=5))
+    candidate = bench().train("candidate", setup("dropout batchnorm twice", 2, max_steps=35))
     assert candidate.status == "budget", candidate.log
-    assert [len(trace.steps) for trace in candidate.traces] == [5, 5]
+    assert [[step.step for step in trace.steps] for trace in candidate.traces] == [list(range(35))] * 2
     alone = replace(candidate)
     alone.traces = candidate.traces[:1]
     assert [reason.split()[0] for reason in differs_by_design(candidate, alone)] == ["dropout", "BatchNorm"]

@@ -171,4 +171,5 @@ elif "torch" in on:
     fit()
 else:
     with strategy.scope():
-        fit()
+        for _ in range(1 + ("twice" in on)):
+            fit()

@@ -101,6 +101,7 @@ def _epoch_begins(original: Any, callbacks: Any, epoch: int, *args: Any, **kwarg
         _fit.batches, _fit.skipped = 0, _middle(length, callbacks.model)
         for replica in replicas.local():
             replica.settle()
+            replica.end_turns()  # another call of fit may bring another optimizer
             replica.recorder.epoch = _fit.epochs_before + _fit.epochs
             one = replica.passes.current(training=True)
             one.shuffled, one.dropped = _fit.shuffles, len(_fit.skipped)

@@ -111,10 +111,14 @@ class Replica:
         self.next.start.update(tensors.sketches(new))
         self.next.shapes.update({name: list(values.shape) for name, values in new.items()})
 
+    def end_turns(self) -> None:
+        """Optimizers that take turns share a step. The next one to come begins another."""
+        self._step += bool(self._stepped)
+        self._stepped.clear()
+
     def end_step(self, optimizer: int, rate: float | None) -> None:
         if optimizer in self._stepped:
-            self._step += 1
-            self._stepped.clear()
+            self.end_turns()
         self._stepped.add(optimizer)
         step, self.next = self.next, Step(0, 0.0)
         if self.plan.steps is not None and self._step >= self.plan.steps:
