@@ -68,9 +68,9 @@ def run(options: argparse.Namespace) -> int:
     devices = allocation.devices
     about = {"run": folder.id, "folder": str(folder.root), "device": devices.kind, "backend": devices.backend}
     result = Result(checks=[check], about=about)
-    terminal.show(result)
     for path in filter(None, (folder.result, options.json)):
         store.write_result(path, result)
+    terminal.show(result)
     return result.verdict.exit_code
 
 

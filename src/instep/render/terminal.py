@@ -12,7 +12,10 @@ _COLOURS = {"PASS": 32, "FAIL": 31, "ERROR": 35}
 def show(result: Result) -> None:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     encoding = sys.stdout.encoding or "utf-8"
-    print(as_text(result, colour=colour).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        print(as_text(result, colour=colour).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # a reader such as `head` has left, which must not change the exit code
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def as_text(result: Result, *, colour: bool = False) -> str:
