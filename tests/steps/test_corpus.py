@@ -1,4 +1,5 @@
 import pytest
+from corpus import keras_cases
 from corpus.cases import CASES
 from corpus.warm import warm_allocation
 
@@ -31,7 +32,7 @@ def warm():
 
 
 def test_the_corpus_has_every_cause():
-    assert set(CAUSES) <= set().union(*map(causes_of, CASES))
+    assert set(CAUSES) <= set().union(*map(causes_of, [*CASES, *keras_cases.CASES]))
 
 
 @pytest.mark.parametrize("case", tiered())

@@ -70,7 +70,11 @@ class StepGradients:
     @property
     def telling(self) -> Gradients:
         """Clipping hides a constant factor, so what came before it counts too, if it was already reduced."""
-        return self.unclipped if self.unclipped.outside and not self.unclipped.apart else self.final
+        before, after = self.unclipped, self.final
+        if before.outside:
+            return after if before.apart else before
+        within_the_norms_rounding = after.gaps <= after.limits + rounding.OF_A_NORM * norm(after.reference)
+        return before if within_the_norms_rounding.all() and self.clipped and not before.apart else after
 
     def between_ranks(self) -> Finding | None:
         final = self.final

@@ -9,6 +9,7 @@ from instep.checks.steps.sides import Array, norm
 OF_ITSELF = 1e-4  # a gradient's limit, as a share of its own norm
 OF_THE_WHOLE = 1e-6  # plus this share of the whole gradient's norm, as some are zero in exact arithmetic
 BETWEEN_RANKS = 1e-5  # replicas hold the same bits; only their sketches round differently
+OF_A_NORM = 5e-3  # clipping's factor: a float32 norm over tens of millions of elements is that coarse
 OF_THE_UPDATE = 1e-3
 ULPS = 1e-6  # an update is a difference of weights, and can't be more exact than they are
 OF_A_VALUE = 1e-4  # losses, logged figures, buffers, initial weights
