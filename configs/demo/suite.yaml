@@ -18,5 +18,5 @@ cases:
     checks:
       parity: {loss: {atol: 1e-4}, val_loss: {atol: 1e-4}}
       accuracy: {val_accuracy: {min: 0.92, margin: 0.01}}
-      # About 0.25 on two cores, as so small a step is mostly overhead. One pair of runs settles this limit.
-      speed: {min_efficiency: 0.06}
+      # About 0.3 on two cores, as so small a step is mostly overhead.
+      speed: {min_efficiency: 0.1}
