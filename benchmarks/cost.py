@@ -22,6 +22,7 @@ from instep.trace import BUCKETS, Header, RankTrace, Step, pack
 
 WORKLOAD = Path(__file__).with_name("workload.py").absolute()
 PROGRAMS = Path(sys.executable).parent
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def seconds(*command):
@@ -52,13 +53,14 @@ def one_rank(plan, column, repeats, *args):
 
     def probed():
         with LocalEngine().provision(1, cpu=True) as allocation, tempfile.TemporaryDirectory() as folder:
-            setup = Setup(script=WORKLOAD, args=args, cwd=WORKLOAD.parent, ranks=1)
+            setup = Setup(script=WORKLOAD, args=args, cwd=WORKLOAD.parent, ranks=1, env=ONE_THREAD)
             training = Bench(allocation, CaseFolder(Path(folder))).train("probed", setup, plan)
             return measured(training.files.log(0).read_text(), column)
 
     def bare():
         command = [PROGRAMS / "torchrun", "--standalone", WORKLOAD, *args]
-        return measured(subprocess.run(command, check=True, capture_output=True, text=True).stdout, column)
+        done = subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | ONE_THREAD)
+        return measured(done.stdout, column)
 
     return ratio(probed, bare, repeats)
 
@@ -87,8 +89,8 @@ MEASURES = {
         1.3,
         lambda: whole_check(5, "--model", "small", "--batch-size", 32),
     ),
-    "large": ("instep check, compute dominates / torchrun", 2.4, lambda: whole_check(1, "--batch-size", 4096)),
-    "pinned": ("a pinned step / a bare step", 1.25, lambda: one_rank(PINNED, 0, 3, "--steps", "60")),
+    "large": ("instep check, compute dominates / torchrun", 2.4, lambda: whole_check(3, "--batch-size", 4096)),
+    "pinned": ("a pinned step / a bare step", 1.25, lambda: one_rank(PINNED, 0, 7, "--steps", "60")),
     "recorded": ("a step of a full run / a bare step", 1.02, lambda: one_rank(Plan(), 0, 5, "--steps", "100")),
     "memory": (
         "peak memory, GPT-2 pinned / bare",
@@ -108,7 +110,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="*", help=f"of {', '.join(MEASURES)}; default: all")
     with tempfile.TemporaryDirectory() as home:
-        os.environ.update(INSTEP_HOME=home, OMP_NUM_THREADS="1")
+        os.environ["INSTEP_HOME"] = home
         for key in parser.parse_args().measures or MEASURES:
             name, target, measure = MEASURES[key]
             figure, ours, theirs = measure()

@@ -26,7 +26,7 @@ def warm_allocation(ranks=4, imports=""):
     """`imports` is code to run in place of importing torch."""
     with tempfile.TemporaryDirectory() as folder:
         address = os.path.join(folder, "socket")
-        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "PYTHONHASHSEED": "0"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([sys.executable, "-P", __file__, address, imports], env=env, **pipes) as server:
             assert server.stdout.readline() == b"ready\n"
@@ -68,6 +68,8 @@ def _run_script(process):
     os.dup2(log, 2)
     os.chdir(process["cwd"])
     os.environ.update(process["env"])
+    if torch := sys.modules.get("torch"):  # it read the variable when it was imported
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     tempfile.tempdir = None
     sys.argv = process["argv"][1:]
     sys.path.insert(0, os.path.dirname(sys.argv[0]))

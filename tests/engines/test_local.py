@@ -12,6 +12,8 @@ import pytest
 from instep.engines import hardware
 from instep.engines.local import LocalEngine
 from instep.errors import MachineError
+from instep.probe.plan import Plan
+from instep.procedures import launch
 from instep.procedures.training import Bench
 from instep.setups import Setup
 from instep.store import CaseFolder
@@ -85,6 +87,24 @@ def test_each_rank_gets_torchruns_environment_and_its_own_gpu(three_gpus, tmp_pa
         "0 0 2 0,1 2 $HOME;x\n",
         "1 1 2 0,1 2 $HOME;x\n",
     ]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "plan", "threads"),
+    [
+        (4, {"pinned": True}, "2"),
+        (1, {"pinned": True, "guided": True}, "8"),
+        (2, {"pinned": True, "guided": True}, "4"),
+        (1, {"guided": True}, "2"),  # a full run's reference is timed against a rank
+    ],
+)
+def test_only_the_step_checks_reference_takes_over_the_idle_cores(tmp_path, monkeypatch, ranks, plan, threads):
+    monkeypatch.setattr(hardware, "cores", lambda: 8)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    setup = Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=ranks)
+    with LocalEngine().provision(4, cpu=True) as allocation:
+        processes = launch.processes(setup, Plan(folder=str(tmp_path), **plan), allocation)
+    assert [process.env["OMP_NUM_THREADS"] for process in processes] == [threads] * ranks
 
 
 def started_processes(folder):

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from instep.engines import hardware
 from instep.engines.base import Allocation, Process
 from instep.errors import InputError
 from instep.probe import boot
@@ -48,15 +49,18 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
         "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(boot.__file__).parent), inherited_path])),
         "PATH": os.pathsep.join([guards(plan)] * bool(setup.command) + [_search_path(setup)]),
     }
+    threads = _threads(setup, plan, allocation)
     common = {
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # or the sides would order their sets differently
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(slots[0].threads)),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
         "TMPDIR": plan.temporary,
         "MASTER_ADDR": slots[0].host,
         "MASTER_PORT": str(port),
     }
+    if threads > slots[0].threads:  # other cases may be using these cores, and spinning threads would starve them
+        common["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
     if not plan.gpu:
         common["ACCELERATE_USE_CPU"] = "true"
     if slots[0].host == "127.0.0.1" and sys.platform == "linux":
@@ -88,6 +92,15 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
             env |= {name: str(value) for name, value in place.items()}
         started.append(Process(rank, slot.node, argv, setup.cwd, {**env, **own, **probe}))
     return started
+
+
+def _threads(setup: Setup, plan: Plan, allocation: Allocation) -> int:
+    """A step check's reference takes over the candidate's cores. In a full run that would distort its speed."""
+    first, used = allocation.slots[0], allocation.slots[: setup.ranks]
+    if plan.gpu or not (plan.pinned and plan.guided) or any(slot.node != first.node for slot in used):
+        return first.threads
+    at_hand = sum(slot.threads for slot in allocation.slots if slot.node == first.node)
+    return max(first.threads, min(at_hand, hardware.cores()) // len(used))
 
 
 def _program(setup: Setup) -> tuple[str, ...]:

@@ -64,7 +64,8 @@ def fetch(original: Any, fetcher: Any, order: Any) -> Any:
     try:
         before = generators.marks()
         samples = [_load(key) for key in order] if isinstance(order[0], Exported) else original(fetcher, list(order))
-        randomness = _drawn_from(before)
+        after = generators.marks()
+        randomness = _drawn_between(before, after)
         if randomness is not None and plan.pinned and order[0] is not None:
             samples = [_read_seeded(original, fetcher, index, order.epoch) for index in order]
         if not isinstance(samples, list):  # a data set that reads and collates whole batches
@@ -73,9 +74,8 @@ def fetch(original: Any, fetcher: Any, order: Any) -> Any:
         if plan.export:
             kept = tree_map_only(torch.Tensor, torch.clone, samples)  # a view would take its whole storage along
             plan.files.data("samples", order.rank, order.number).write_bytes(pickle.dumps(kept, protocol=4))
-        before = generators.marks()
         batch = Fetched(collate(samples), len(samples), order.number, marks, randomness=randomness)
-        if _drawn_from(before) is not None:
+        if _drawn_between(after, generators.marks()) is not None:
             data = _collate_seeded(collate, samples, marks, order.shards) if plan.pinned else None
             batch.data, batch.random_collation = batch.data if data is None else data, data is None
         batch.content = fingerprints.content(batch.data)
@@ -98,8 +98,7 @@ def mark_dataset(dataset: Any, size: int) -> int | None:
         active = outer
 
 
-def _drawn_from(before: dict[str, int]) -> int | None:
-    after = generators.marks()
+def _drawn_between(before: dict[str, int], after: dict[str, int]) -> int | None:
     used = [mark for name, mark in before.items() if after[name] != mark]
     return fingerprints.of(used) if used else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,25 +11,32 @@ from typing import Any
 import torch
 
 _DEPTH = 4
+_SEQUENCES, _NUMBERS = (tuple, list), (int, float)  # made once, as `of` runs for each sample
+
+
+@functools.lru_cache(maxsize=256)
+def _array_type(size: int) -> Any:
+    """ctypes holds these only weakly, and making one costs more than hashing a sample."""
+    return ctypes.c_char * size
 
 
 def _memory(tensor: torch.Tensor) -> tuple[Any, torch.Tensor]:
     """The tensor's bytes, and the tensor that must outlive them."""
     if not (tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()):
         tensor = tensor.detach().to_dense().cpu().contiguous()
-    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), tensor
+    return _array_type(tensor.nbytes).from_address(tensor.data_ptr()), tensor
 
 
 def of(value: Any, mark: int = 0, depth: int = _DEPTH) -> int:
-    if isinstance(value, torch.Tensor):
-        memory, _alive = _memory(value)
-        return zlib.crc32(memory, mark)
-    if isinstance(value, tuple | list):
-        if value and isinstance(value[0], int | float):
+    if isinstance(value, _SEQUENCES):
+        if value and isinstance(value[0], _NUMBERS):
             return zlib.crc32(repr([item for item in value if isinstance(item, int | float)]).encode(), mark)
         for item in value if depth else ():
             mark = of(item, mark, depth - 1)
         return mark
+    if isinstance(value, torch.Tensor):
+        memory, _alive = _memory(value)
+        return zlib.crc32(memory, mark)
     if isinstance(value, str | bytes | int | float):
         return zlib.crc32(repr(value).encode(), mark)
     if isinstance(value, Mapping):
