@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from instep.checks.steps import data_rules, logged, state, verdict
+from instep.checks.steps import data_rules, gradients, logged, state, verdict
 from instep.checks.steps.comparison import UNEXPLAINED, Comparison, compare
 from instep.checks.steps.sides import Side
 from instep.probe.plan import Plan
@@ -235,8 +235,7 @@ def _compare(candidate: Training, reference: Training, earlier: Comparison | Non
 def _is_in_doubt(comparison: Comparison) -> bool:
     """Whether a second pair of runs could overturn a finding, or name its cause."""
     named = [finding for finding in comparison.findings if finding.severity == "fault"]
-    settled = any(f.cause in _BEYOND_DOUBT or (f.cause == "gradient-scale" and "count." in f.message) for f in named)
-    settled |= any(f.cause == "clipped-per-rank" and "match until" in f.message for f in named)
+    settled = any(finding.cause in _BEYOND_DOUBT or gradients.is_certain(finding) for finding in named)
     return bool(comparison.logged.differing) or (bool(comparison.outliers) and not settled)
 
 

@@ -12,6 +12,8 @@ from instep.checks.steps.sides import Array, Side, names_in, norm, whole_model
 from instep.results import Finding
 
 _EXACT_FIT = 3e-4
+_RANK_COUNT, _ACCUMULATION_COUNT = "the rank count", "the accumulation count"
+_MATCH_UNTIL_CLIPPED = "The gradients match until they are clipped"
 
 
 @dataclass
@@ -102,9 +104,7 @@ class StepGradients:
         place = gradients.outside[0]
         if self.clipped and not self.unclipped.outside:
             what = "their own gradients before the reduction" if self.unclipped.apart else "by another norm"
-            return self._clipped(
-                f"The gradients match until they are clipped: the ranks clip {what}.", place, gradients
-            )
+            return self._clipped(f"{_MATCH_UNTIL_CLIPPED}: the ranks clip {what}.", place, gradients)
         if self._clipped_by_hand():
             return self._clipped("Each rank's gradient is shortened by a factor of its own.", place, gradients)
         return self.scale() or self._weighting() or self._unexplained(gradients)
@@ -134,11 +134,7 @@ class StepGradients:
     def _meaning_of(self, factor: float) -> str:
         world, count = self.candidate.world / self.reference.world, self.steps[0].backwards
         theirs = self.reference.records[self.record][0].backwards
-        for number, name in (
-            (world, "the rank count"),
-            (count, "the accumulation count"),
-            (theirs, "the accumulation count"),
-        ):
+        for number, name in ((world, _RANK_COUNT), (count, _ACCUMULATION_COUNT), (theirs, _ACCUMULATION_COUNT)):
             if number > 1 and math.isclose(factor, number, rel_tol=1e-3):
                 return f": {name}"
             if number > 1 and math.isclose(factor, 1 / number, rel_tol=1e-3):
@@ -263,6 +259,17 @@ class StepGradients:
             message=message,
             hint=hint,
         )
+
+
+def is_certain(finding: Finding) -> bool:
+    """Whether a second pair of runs could neither overturn it nor name it better."""
+    if finding.cause == "gradient-scale":
+        return _RANK_COUNT in finding.message or _ACCUMULATION_COUNT in finding.message
+    return finding.cause == "clipped-per-rank" and _MATCH_UNTIL_CLIPPED in finding.message
+
+
+def is_one_ranks_share(finding: Finding) -> bool:
+    return finding.cause == "gradient-scale" and f"one over {_RANK_COUNT}" in finding.message
 
 
 def _fit(parts: Array, target: Array) -> Array | None:

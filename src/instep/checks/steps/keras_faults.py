@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from instep.checks.steps import rounding
+from instep.checks.steps import gradients, rounding
 from instep.checks.steps.comparison import UNEXPLAINED
 from instep.checks.steps.sides import Side
 from instep.results import Finding
@@ -51,7 +51,7 @@ def explain(findings: list[Finding], candidate: Side, reference: Side) -> list[F
     if any(finding.cause in _MOVE_THE_LOGS for finding in found):
         found = [one for one in found if (one.cause, one.severity) != ("metric-not-reduced", "note")]
     if any(finding.cause == "gradients-not-synced" for finding in found):  # each then holds its share of the sum
-        found = [one for one in found if not (one.cause == "gradient-scale" and "one over the rank" in one.message)]
+        found = [one for one in found if not gradients.is_one_ranks_share(one)]
     found += _same_order(candidate)
     for finding in found:
         finding.hint = _HINTS.get(finding.cause, finding.hint)
