@@ -17,6 +17,7 @@ class Case:
     verdict: str = "pass"
     faults: tuple = ()  # (cause, stage, first step), in the order of the report
     notes: tuple = ()  # causes that must be among the notes
+    without: tuple = ()  # and those that must not
     ranks: int = 2
     steps: int | None = None
     cold: bool = False  # needs processes that start from nothing, or imports more than torch
@@ -36,6 +37,7 @@ class Case:
         notes = {finding.cause for finding in result.findings if finding.severity == "note"}
         wrong = [f"verdict {result.verdict}"] * (result.verdict != self.verdict)
         wrong += [f"faults {faults}"] * (faults != self.faults)
+        wrong += [f"note {cause}" for cause in self.without if cause in notes]
         return wrong + [f"no note {cause}" for cause in self.notes if cause not in notes]
 
 
@@ -94,7 +96,11 @@ CASES = [
     healthy("classifier.py --with inductor", cold=True),
     healthy("language_model.py"),
     healthy("language_model.py --sparse"),
+    healthy("language_model.py --masked --equal-lengths"),
     healthy("language_model.py --masked"),
+    healthy("seeded_by_rank.py average", "ranks-start-apart"),
+    healthy("seeded_by_rank.py drop-path", without=("same-randomness",)),
+    healthy("seeded_by_rank.py drop-path same-seed", "same-randomness"),
     healthy("no_loader.py slice batchnorm"),
     healthy("no_loader.py per-rank", ranks=3),
     healthy("no_loader.py random"),
@@ -124,6 +130,8 @@ CASES = [
     healthy("with_trainer.py", cold=True),
     healthy("with_trainer.py lora", cold=True),
     faulty("classifier.py --with unseeded by-hand", "ranks-start-apart", "init", 0),
+    faulty("seeded_by_rank.py teacher", "ranks-start-apart", "init", 0),
+    faulty("seeded_by_rank.py average times-world", "gradient-scale", "gradient", 0),
     faulty("classifier.py --fault seed-by-world", "start-differs", "init", 0),
     faulty("classifier.py --fault no-sampler", "not-sharded", "data", 0),
     faulty("classifier.py --with unseeded --fault no-sampler", "not-sharded", "data", 0),
@@ -156,6 +164,7 @@ CASES = [
     faulty("classifier.py --fault one-percent", "gradient-scale", "gradient", 0),
     faulty("classifier.py --model resnet --fault one-percent", "gradient-scale", "gradient", 0, steps=10),
     faulty("language_model.py --mean-per-rank", "unequal-weighting", "gradient", 0),
+    faulty("language_model.py --mean-per-rank --masked", "unequal-weighting", "gradient", 0),
     faulty("no_loader.py 31-and-33", "unequal-weighting", "gradient", 0),
     faulty("no_loader.py 31-and-33 autocast", "unequal-weighting", "gradient", 0),
     faulty("with_trainer.py mean-per-rank", "unequal-weighting", "gradient", 0, cold=True),

@@ -12,6 +12,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--mean-per-rank", action="store_true", help="the fault: a mean over each rank's own tokens")
 parser.add_argument("--sparse", action="store_true")
 parser.add_argument("--masked", action="store_true", help="the collation hides tokens at random")
+parser.add_argument("--equal-lengths", action="store_true")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 WORDS, WIDTH, PADDING = 50, 32, -100
@@ -41,7 +42,9 @@ def collate(sentences):
 
 dist.init_process_group("gloo")
 torch.manual_seed(args.seed)
-sentences = [torch.randint(WORDS, (12 if args.masked else int(length),)) for length in torch.randint(3, 16, (192,))]
+sentences = [
+    torch.randint(WORDS, (12 if args.equal_lengths else int(length),)) for length in torch.randint(3, 16, (192,))
+]
 sampler = DistributedSampler(sentences)
 loader = DataLoader(sentences, batch_size=8, sampler=sampler, collate_fn=collate)
 model = nn.parallel.DistributedDataParallel(Model())

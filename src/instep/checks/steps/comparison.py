@@ -102,14 +102,15 @@ class _Walk:
         if self._add(state.stale_optimizer(candidate, reference, record)) and not steps[0].gradient:
             self.same_weights = False
         if self.same_weights and (steps[0].start or reference.records[record][0].start):
-            self.same_weights = not self._add(state.start(candidate, reference, record))
+            self.same_weights = not self._add(state.start(candidate, reference, record, self._idle(record)))
         if self.same_weights and record:
             self.same_weights = not self._add(state.moved(candidate, reference, record))
         gradients = StepGradients(candidate, reference, record, self.noise)
         if not gradients.names:
             return True
         apart = gradients.between_ranks()
-        if not self.result.has("ranks-start-apart") or candidate.fact("ddp"):
+        began_apart = any(f.cause == "ranks-start-apart" and f.severity == "fault" for f in self.result.findings)
+        if not began_apart or candidate.fact("ddp"):
             self._add(apart)
         if self.same_weights:
             self._dropout(record)
@@ -117,6 +118,16 @@ class _Walk:
             if self._add(state.buffers(candidate, reference, record)):
                 self.same_weights = False
         return True
+
+    def _idle(self, record: int) -> list[str]:
+        """Untrained weights that begin apart, where the step shows that they don't affect it."""
+        if not (gap := state.untrained_apart(self.candidate, record)):
+            return []
+        gradients = StepGradients(self.candidate, self.reference, record, self.noise)
+        if not gradients.names or (gradients.telling.outside and not (gradients.scale() or gradients.same_loss())):
+            return []
+        self._add(state.untrained_note(gap, gradients.steps[0].step))
+        return list(gap.each)
 
     def _gradients(self, record: int, gradients: StepGradients, *, synced: bool) -> None:
         result, step, telling = self.result, gradients.steps[0].step, gradients.telling

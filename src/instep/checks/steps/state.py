@@ -1,6 +1,7 @@
 """Compares what a step starts from and leaves behind: initial weights, updates and buffers."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,11 +85,35 @@ def _non_finite_from_the_start(side: Side) -> set[str]:
     return {name for name, is_finite in zip(names, finite, strict=True) if not is_finite}
 
 
-def start(candidate: Side, reference: Side, record: int) -> Finding | None:
+def _started(side: Side, record: int) -> list[str]:
+    steps = side.records[record]
+    return [name for name in steps[0].start if all(name in other.start for other in steps)]
+
+
+def _apart(side: Side, record: int, names: list[str]) -> Gap | None:
+    ours = side.sketches(record, "start", names)
+    return first_gap(names, ours, ours[0], rounding.BETWEEN_RANKS * norm(ours[0]))
+
+
+def untrained_apart(candidate: Side, record: int) -> Gap | None:
+    """Weights that begin apart, if none of them is ever trained, like an average copied before DDP's broadcast."""
+    gap = _apart(candidate, record, _started(candidate, record))
+    active = {name for steps in candidate.records for step in steps for name in (*step.gradient, *step.buffer)}
+    return gap if gap and active.isdisjoint(gap.each) else None
+
+
+def untrained_note(gap: Gap, step: int) -> Finding:
+    what = "The ranks begin with different weights, which the training doesn't use,"
+    hint = "If they are a moving average that keeps some of its start, copy the model after DDP has wrapped it."
+    finding = gap.finding("ranks-start-apart", "init", step, what, hint)
+    finding.severity = "note"
+    return finding
+
+
+def start(candidate: Side, reference: Side, record: int, ignored: Collection[str] = ()) -> Finding | None:
     steps = candidate.records[record]
-    names, step = [name for name in steps[0].start if all(name in other.start for other in steps)], steps[0].step
-    ours = candidate.sketches(record, "start", names)
-    if gap := first_gap(names, ours, ours[0], rounding.BETWEEN_RANKS * norm(ours[0])):
+    names, step = [name for name in _started(candidate, record) if name not in ignored], steps[0].step
+    if gap := _apart(candidate, record, names):
         hint = "Build the model from one seed on every rank, or broadcast rank 0's tensors after the last change."
         return gap.finding("ranks-start-apart", "init", step, "The ranks begin with different values", hint)
     theirs = reference.records[record][0]

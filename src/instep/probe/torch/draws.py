@@ -29,6 +29,7 @@ _NUMPY += ["integers", "permutation"]
 _NOT_THE_SCRIPTS = tuple(
     os.path.join("torch", *part) for part in (("nn", "init.py"), ("utils", "data"), ("_inductor",))
 )
+_UNLIKE_CHANCE = 8  # distinct values
 _MOST_BYTES, _MOST_BYTES_AT_SET_UP = 256 * 2**20, 2**20
 
 
@@ -85,7 +86,7 @@ def _watched(name: str, original: Any) -> Any:
             return original(*args, **kwargs)
         if _draws.marks:
             _look_for_unseen_draws()
-        value = original(*args, **kwargs)
+        before, value = _draws.marks, original(*args, **kwargs)
         _draws.marks = _draws.marks and generators.marks()
         if isinstance(value, torch.Tensor) and not is_real(value):
             return value
@@ -94,6 +95,7 @@ def _watched(name: str, original: Any) -> Any:
         if recorder.current().plan.guided:
             return _replace(site, value)
         _keep(site, value)
+        _note_noise(value, before)
         return value
 
     return draw
@@ -123,7 +125,15 @@ def _keep(site: str, value: Any) -> None:
     is_tensor = isinstance(value, torch.Tensor)
     _draws.kept[site].append(value.detach().to("cpu", copy=True) if is_tensor else pickle.loads(pickle.dumps(value)))
     _draws.steps[site].add(recorder.current().steps)
-    if _draws.marks and len(getattr(value, "shape", ())) > 1 and len(value) == _draws.rows:
+
+
+def _note_noise(value: Any, before: dict[str, int] | None) -> None:
+    """A few coin tosses can agree by chance, so the generator's state stands for them where it is known."""
+    if not (before and _draws.marks and len(getattr(value, "shape", ())) > 1 and len(value) == _draws.rows):
+        return
+    if moved := [mark for name, mark in _draws.marks.items() if mark != before.get(name)]:
+        _draws.noise.append(fingerprints.of(moved))
+    elif len(set(value.reshape(-1)[:64].tolist())) >= _UNLIKE_CHANCE:
         _draws.noise.append(fingerprints.of(value))
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import pickle
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from instep.probe import recorder
 from instep.probe.layout import TrainingFolder
-from instep.probe.torch import fingerprints, generators
+from instep.probe.torch import collation, fingerprints, generators
 
 
 class Exported(NamedTuple):
@@ -45,7 +43,7 @@ class Fetched:
     fingerprints: list[int] = field(default_factory=list)
     content: float = 0.0
     randomness: int | None = None  # the state of the generators, if reading the samples drew from them
-    random_collation: bool = False  # and the two sides could not be given the same draws
+    random_collation: bool = False  # and the two sides may not have been given the same draws
 
     def pin_memory(self) -> Fetched:
         self.data = torch.utils.data._utils.pin_memory.pin_memory(self.data)
@@ -76,7 +74,10 @@ def fetch(original: Any, fetcher: Any, order: Any) -> Any:
             plan.files.data("samples", order.rank, order.number).write_bytes(pickle.dumps(kept, protocol=4))
         batch = Fetched(collate(samples), len(samples), order.number, marks, randomness=randomness)
         if _drawn_between(after, generators.marks()) is not None:
-            data = _collate_seeded(collate, samples, marks, order.shards) if plan.pinned else None
+            parts = collation.seeded(collate, samples, marks, order.shards) if plan.pinned else []
+            data = collation.concatenated(parts) if parts else None
+            if parts and data is None:
+                collation.paste(parts, batch.data)
             batch.data, batch.random_collation = batch.data if data is None else data, data is None
         batch.content = fingerprints.content(batch.data)
         return batch
@@ -108,29 +109,6 @@ def _read_seeded(original: Any, fetcher: Any, index: Any, epoch: int) -> Any:
     with generators.borrowed():
         generators.seed(zlib.crc32(f"{epoch} {index!r}".encode()))
         return original(fetcher, [index])[0]
-
-
-def _collate_seeded(collate: Any, samples: list[Any], marks: list[int], shards: tuple[int, ...]) -> Any:
-    """A collation that draws, as token masking does, is repeated for each rank's batch under a seed of its own."""
-    parts = []
-    ends = list(itertools.accumulate(shards or [len(samples)]))
-    for start, end in zip([0, *ends], ends, strict=False):
-        with generators.borrowed():
-            generators.seed(fingerprints.of(marks[start:end]))
-            parts.append(collate(samples[start:end]))
-    try:
-        return _concatenate(parts) if len(parts) > 1 else parts[0]
-    except (RuntimeError, TypeError):
-        return None
-
-
-def _concatenate(parts: list[Any]) -> Any:
-    first = parts[0]
-    if isinstance(first, Mapping):
-        return type(first)({key: _concatenate([part[key] for part in parts]) for key in first})  # type: ignore[call-arg]
-    if isinstance(first, tuple | list):
-        return type(first)([_concatenate(list(column)) for column in zip(*parts, strict=True)])
-    return torch.cat(parts)
 
 
 def _load(key: Exported) -> Any:
