@@ -110,6 +110,7 @@ CASES = [
     healthy("own_data.py stream"),
     healthy("own_data.py stream-in-blocks"),
     healthy("own_data.py subset"),
+    healthy("own_data.py subset evaluated"),
     healthy("own_data.py made-per-rank"),
     healthy("own_data.py sliced"),
     healthy("own_data.py oddly-named"),

@@ -45,3 +45,8 @@ for _ in range(20):
         optimizer.zero_grad()
         ((model(x) - y).square().sum() / (CHUNK if style == "oddly-named" else len(x))).backward()
         optimizer.step()
+    if "evaluated" in sys.argv:
+        with torch.no_grad():
+            held_out = DataLoader(whole, batch_size=8, sampler=DistributedSampler(whole, shuffle=False))
+            losses = [float((model(x) - y).square().mean()) for x, y in held_out]
+        print(sum(losses) / len(losses))

@@ -120,11 +120,14 @@ class _Walk:
         return True
 
     def _idle(self, record: int) -> list[str]:
-        """Untrained weights that begin apart, where the step shows that they don't affect it."""
+        """Untrained weights that begin apart, unless the step shows that they affect it."""
         if not (gap := state.untrained_apart(self.candidate, record)):
             return []
         gradients = StepGradients(self.candidate, self.reference, record, self.noise)
-        if not gradients.names or (gradients.telling.outside and not (gradients.scale() or gradients.same_loss())):
+        if not gradients.names:
+            return []
+        unexplained = gradients.telling.outside and not (gradients.scale() or gradients.same_loss())
+        if unexplained and not self._unmatched_draws() and same_data(gradients.steps, self.reference.records[record]):
             return []
         self._add(state.untrained_note(gap, gradients.steps[0].step))
         return list(gap.each)
@@ -156,13 +159,15 @@ class _Walk:
         if finding.cause not in UNEXPLAINED:
             self._add(finding)
         elif self._recurs("gradient", record):
-            draws = [*self.candidate.listed("unmatched_draws"), *self.reference.listed("unmatched_draws")]
-            if draws:
+            if draws := self._unmatched_draws():
                 self._undecided(_draws_differ(step, draws[0]))
             elif half := self.candidate.fact("low_precision") or self.reference.fact("low_precision"):
                 self._undecided(_too_coarse(step, half))
             else:
                 self._add(finding)
+
+    def _unmatched_draws(self) -> list[str]:
+        return [*self.candidate.listed("unmatched_draws"), *self.reference.listed("unmatched_draws")]
 
     def _measure(self, gradients: StepGradients, step: int) -> None:
         result, telling = self.result, gradients.telling

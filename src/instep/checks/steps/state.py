@@ -103,7 +103,7 @@ def untrained_apart(candidate: Side, record: int) -> Gap | None:
 
 
 def untrained_note(gap: Gap, step: int) -> Finding:
-    what = "The ranks begin with different weights, which the training doesn't use,"
+    what = "The ranks begin with different weights, which are never trained,"
     hint = "If they are a moving average that keeps some of its start, copy the model after DDP has wrapped it."
     finding = gap.finding("ranks-start-apart", "init", step, what, hint)
     finding.severity = "note"

@@ -91,12 +91,18 @@ def indices_left_out(entry: dict[str, Any]) -> set[int]:
             left_out.update(array.array("q", TrainingFolder(Path(source)).data("order", rank, number).read_bytes()))
     for rank, number in entry["passes"]:
         if rank in entry["ranks_kept"]:
-            left_out.difference_update(index for batch in _served(source, rank, number) for index in batch)
+            left_out.difference_update(index for batch in _stored(source, rank, number)[0] for index in batch)
     return left_out
 
 
-def _served(source: str, rank: int, number: int) -> list[list[Any]]:
+def _stored(source: str, rank: int, number: int) -> tuple[list[list[Any]], list[tuple[int, int]]]:
+    """A pass's batches as indices, and the number and size of each one whose samples were copied."""
     batches, exported = pickle.loads(TrainingFolder(Path(source)).data("served", rank, number).read_bytes())
+    return batches, exported
+
+
+def _served(source: str, rank: int, number: int) -> list[list[Any]]:
+    batches, exported = _stored(source, rank, number)
     if not exported:
-        return batches  # type: ignore[no-any-return]
+        return batches
     return [[Exported(source, rank, batch, position) for position in range(size)] for batch, size in exported]
