@@ -35,6 +35,7 @@ def test_the_corpus_has_every_cause():
     assert set(CAUSES) <= set().union(*map(causes_of, [*CASES, *keras_cases.CASES]))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")  # NumPy's would stand above the report
 @pytest.mark.parametrize("case", tiered())
 def test_a_script_gets_its_verdict_cause_stage_and_first_step(case, warm, tmp_path):
     with LocalEngine().provision(4, cpu=True) as cold:

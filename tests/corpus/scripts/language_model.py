@@ -24,11 +24,12 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(WORDS, WIDTH, sparse=args.sparse)
         self.layers = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH, 2, 64, 0.1, batch_first=True) for _ in range(2))
         self.head = nn.Linear(WIDTH, WORDS)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(16))
         if not args.sparse:
             self.head.weight = self.embedding.weight
 
     def forward(self, tokens):
-        hidden, mask = self.embedding(tokens), nn.Transformer.generate_square_subsequent_mask(tokens.shape[1])
+        hidden, mask = self.embedding(tokens), self.mask[: tokens.shape[1], : tokens.shape[1]]
         for layer in self.layers:
             hidden = layer(hidden, mask, is_causal=True)
         return self.head(hidden)

@@ -51,7 +51,8 @@ def compare(
     candidate: Side, reference: Side, earlier: Comparison | None = None, noise: Noise | None = None
 ) -> Comparison:
     """`earlier` is the same comparison under other pins: a gap that no cause explains counts only if it recurs."""
-    return _Walk(Comparison(candidate, reference), earlier, noise or Noise()).run()
+    with np.errstate(invalid="ignore"):  # a buffer may be a mask of minus infinity; `not_finite` judges the rest
+        return _Walk(Comparison(candidate, reference), earlier, noise or Noise()).run()
 
 
 class _Walk:

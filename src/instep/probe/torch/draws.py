@@ -77,7 +77,7 @@ def _look_for_unseen_draws() -> None:
     now = generators.marks()
     for name, mark in (_draws.marks or {}).items():
         if now[name] != mark and _draws.training:
-            recorder.current().add_to_fact("unmatched_draws", f"a call into {name} between batch and loss")
+            recorder.current().add_to_fact("unmatched_draws", f"a draw from `{name}` between batch and loss")
 
 
 def _watched(name: str, original: Any) -> Any:
