@@ -81,7 +81,7 @@ def year_of_runs() -> None:
         for name, (loss, accuracy, speed) in zip(names, random.normal(1, 0.02, (50, 3)).tolist(), strict=True):
             measured = Measured(
                 case=name,
-                versions=dict.fromkeys(["python", "torch", "numpy"], "1.0"),
+                versions={f"package{number}": "1.0" for number in range(50)},
                 finals={"loss": loss, "val_accuracy": accuracy},
                 speed={"throughput": speed * (1000 if night < 200 else 800), "memory": 2**30},
             )

@@ -36,7 +36,7 @@ def test_the_corpus_has_every_cause():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")  # NumPy's would stand above the report
-@pytest.mark.parametrize("case", tiered())
+@pytest.mark.parametrize("case", list(tiered()))
 def test_a_script_gets_its_verdict_cause_stage_and_first_step(case, warm, tmp_path):
     with LocalEngine().provision(4, cpu=True) as cold:
         result = case.run(cold if case.cold else warm, tmp_path)

@@ -12,13 +12,10 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any, NoReturn
 
-from instep.probe import frames, pulse
+from instep.probe import frames, pulse, versions
 from instep.probe.layout import read_json, write_whole
 from instep.probe.plan import Plan
 from instep.trace import End, Fact, Header, Logged, Record, to_line
-
-_PACKAGES = ["torch", "tensorflow", "keras", "tf_keras", "numpy", "lightning", "pytorch_lightning"]
-_PACKAGES += ["transformers", "accelerate", "peft"]
 
 
 class Recorder:
@@ -48,9 +45,7 @@ class Recorder:
 
     def open(self, *, rank: int, world: int, framework: str, device: str, backend: str) -> None:
         """Declares this process a rank. A later call corrects the header."""
-        loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES}
-        versions = {"python": sys.version.split()[0], **{name: str(found) for name, found in loaded.items() if found}}
-        header = Header(rank, world, framework, device, backend, versions)
+        header = Header(rank, world, framework, device, backend, versions.loaded())
         if header == self.header:
             return
         if self._owner != os.getpid() or rank != self.rank:
