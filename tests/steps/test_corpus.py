@@ -6,7 +6,13 @@ from corpus.warm import warm_allocation
 from instep.checks.causes import CAUSES
 from instep.engines.local import LocalEngine
 
-IN_CI_THOUGH_COLD = ("spawned.py x2", "with_lightning.py local x2", "with_accelerate.py x2", "with_trainer.py lora x2")
+IN_CI_THOUGH_COLD = (
+    "with_accelerate.py sharded-twice x2",
+    "spawned.py x2",
+    "with_lightning.py local x2",
+    "with_accelerate.py x2",
+    "with_trainer.py lora x2",
+)
 
 
 def causes_of(case):

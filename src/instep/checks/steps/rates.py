@@ -37,6 +37,15 @@ def finding(candidate: Side, reference: Side) -> Finding | None:
     return _decides_locally(candidate) or scaled
 
 
+def blame_short_epochs(findings: list[Finding]) -> None:
+    """A schedule that is sized by the epoch runs faster where samples are missing, which is no second fault."""
+    if any(one.cause == "samples-missing" and one.severity == "fault" for one in findings):
+        for one in findings:
+            if one.cause == "schedule-differs" and one.limit is not None:  # against the reference, not between ranks
+                one.severity = "note"
+                one.hint = "The missing samples explain that if the schedule is sized by the epoch. Mend those first."
+
+
 def _decides_locally(side: Side) -> Finding | None:
     """Pinned weights don't learn, so such a scheduler may not act within the budget. What it is told shows enough."""
     told = [[entry for entry in trace.logged if entry.source == PLATEAU] for trace in side.traces]

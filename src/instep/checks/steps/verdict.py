@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import get_args
 
-from instep.checks.steps import keras_faults, logged
+from instep.checks.steps import keras_faults, logged, rates
 from instep.checks.steps.comparison import Comparison
 from instep.checks.steps.rounding import short
 from instep.checks.steps.sides import Side
@@ -21,6 +21,8 @@ def conclude(
 ) -> CheckResult:
     findings = [*comparison.findings, *data_findings, *logged.one_finding_per_cause(comparison.logged.findings)]
     findings = keras_faults.explain(findings, comparison.candidate, comparison.reference)
+    if "samples-missing" not in allow:
+        rates.blame_short_epochs(findings)
     for finding in findings:
         if finding.cause in allow:
             finding.severity = "note"
