@@ -78,7 +78,7 @@ class Recorder:
             self.facts[name] = value
             self.write(Fact(name, value))
 
-    def add_to_fact(self, name: str, item: str) -> None:
+    def add_to_fact(self, name: str, item: str | int) -> None:
         """For facts that are lists: "controls" that were applied, "unsupported" set-ups, "blocked" publications."""
         known = self.facts.get(name, [])
         if item not in known:

@@ -72,6 +72,7 @@ def build(candidate: Training, reference: Setup, matching: Matching, *, pinned: 
         "draws": _drawing_ranks(candidate),
         "inputs": _inputs(traces) if matching.batches == 1 and reference.ranks == 1 else [],
         "batchnorm": first.facts.get("batchnorm", []) if pinned else [],
+        "batchnorm_sizes": first.facts.get("batchnorm_sizes", []),
         "batch_sizes": first.facts.get("batch_sizes", []),  # Keras: the global batch of each call that named one
         "weights": weights,
         "buffers": buffers,

@@ -56,6 +56,7 @@ class Net(nn.Module):
         layers = {
             "mlp": lambda: [nn.Flatten(), nn.Linear(192, 64), nn.ReLU(), nn.Linear(64, 32), nn.Tanh()],
             "dropout": lambda: [nn.Flatten(), nn.Linear(192, 32), nn.GELU(), nn.Dropout(0.3)],
+            "lazy": lambda: [nn.Flatten(), nn.LazyLinear(32), nn.LazyBatchNorm1d(), nn.Tanh()],
             "convnet": lambda: [
                 nn.Conv2d(3, 8, 3, padding=1),
                 nn.BatchNorm2d(8),
@@ -110,6 +111,11 @@ if "unseeded" not in features:
         time.time_ns() if "clock-seed" in features else args.seed + (world if "seed-by-world" in fault else 0)
     )
 net = Net()
+if args.model == "lazy":
+    net(torch.randn(2, 3, 8, 8))
+if "trial-call" in features:
+    with torch.no_grad():
+        net(torch.randn(4, 3, 8, 8))
 if "frozen" in features:
     net.encoder[1].requires_grad_(False)
 if "channels-last" in features:

@@ -28,7 +28,7 @@ class Stream(IterableDataset):
         return (whole[index] for index in indices)
 
 
-sampler = DistributedSampler(whole, shuffle=False) if style == "made-per-rank" else None
+sampler = DistributedSampler(whole, shuffle=False) if style in ("made-per-rank", "split-up") else None
 if style.startswith("stream"):
     loader = DataLoader(Stream(), batch_size=8, num_workers=2 * (style == "stream-ignores-workers"))
 elif style == "subset":
@@ -43,7 +43,9 @@ for _ in range(20):
         if style == "sliced":
             x, y = x[rank::world], y[rank::world]
         optimizer.zero_grad()
-        ((model(x) - y).square().sum() / (CHUNK if style == "oddly-named" else len(x))).backward()
+        piece = 12 if style == "split-up" else 6 if "split-up" in sys.argv else len(x)
+        for rows, targets in zip(x.split(piece), y.split(piece), strict=True):
+            ((model(rows) - targets).square().sum() / (CHUNK if style == "oddly-named" else len(x))).backward()
         optimizer.step()
     if "evaluated" in sys.argv:
         with torch.no_grad():

@@ -161,8 +161,12 @@ def _rows_to_normalise(weight: Any, running_mean: Any, size: int) -> list[list[i
     name = models.name_of(weight) or _UNNAMED
     if not this.plan.guided:
         this.add_to_fact("batchnorm", name)
+        if not this.steps:
+            this.add_to_fact("batchnorm_sizes", size)
     elif this.guide.get("merged", 1) > 1 and {name, _UNNAMED} & set(this.guide["batchnorm"]):
-        return shards.split(size)
+        # A trial call, as for finding a layer's shape, has the same size on both sides and is no global batch.
+        is_trial = not this.steps and not shards.are_located() and size in this.guide["batchnorm_sizes"]
+        return [] if is_trial else shards.split(size)
     return []
 
 

@@ -1,15 +1,13 @@
-"""Follows every DataLoader: which batches it serves, and which of them a step has used."""
+"""Follows every DataLoader: which batches it serves."""
 
 from __future__ import annotations
 
 import collections
 import itertools
-import pickle
 import sys
 import time
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils import data
@@ -18,40 +16,15 @@ from torch.utils.data._utils import fetch
 
 from instep.probe import batch_size, recorder
 from instep.probe.hooks import wrap
-from instep.probe.torch import draws, epochs, fetching, identities
+from instep.probe.torch import draws, epochs, fetching, identities, passes
 from instep.probe.torch.fetching import Fetched, Order
+from instep.probe.torch.passes import Epoch
 from instep.trace import Pass
 
 WATCHED_STEPS = 3  # of a full run, in which its samples are fingerprinted; later steps cost next to nothing
 
 _passes_made: collections.Counter[str] = collections.Counter()
 next_pass_number, _batch_numbers = itertools.count().__next__, itertools.count()
-_open: list[Epoch] = []
-_trained: collections.Counter[str] = collections.Counter()
-
-
-@dataclass(eq=False)
-class Epoch:
-    """A pass while it runs."""
-
-    record: Pass
-    iterator: Any = None  # a weak reference
-    served: list[list[Any]] = field(default_factory=list)
-    exported: list[tuple[int, int]] = field(default_factory=list)
-    sizes: collections.deque[int] = field(default_factory=collections.deque)  # ordered and not yet delivered
-    unused: collections.deque[Fetched] = field(default_factory=collections.deque)
-    began: float = field(default_factory=time.perf_counter)
-    delivered_at: float = 0.0
-    samples: int = 0
-
-    def save(self) -> None:
-        this = recorder.current()
-        if not self.record.finished and self.record.batches == self.record.length:
-            _finish(self, self.delivered_at)  # Lightning counts the batches, and never asks for one too many
-        if this.header and not this.plan.guided:
-            path = this.files.data("served", this.rank, self.record.number)
-            path.write_bytes(pickle.dumps((self.served, self.exported), protocol=4))
-        this.write(self.record)
 
 
 class Tap:
@@ -67,7 +40,9 @@ class Tap:
         return getattr(self._sampler, name)
 
     def __len__(self) -> int:
-        entry = self._entry(_passes_made[self._key] - any(e.record.loader == self._key and _live(e) for e in _open))
+        entry = self._entry(
+            _passes_made[self._key] - any(e.record.loader == self._key and passes.is_live(e) for e in passes.under_way)
+        )
         if entry and entry["training"] and entry["length"] and not self._own_size():
             return int(-(-entry["length"] // entry["take"]) * entry["give"])
         if entry and entry["listed"] and not self._is_stream:
@@ -85,7 +60,7 @@ class Tap:
         if size and this.plan.pinned:
             record.dataset_mark = fetching.mark_dataset(loader.dataset, size)
         epoch = self.epoch = Epoch(record)
-        _open.append(epoch)
+        passes.under_way.append(epoch)
         entry = self._entry(ordinal)
         for batch in self._batches(epoch, entry if ordinal < len(self._entries()) else None):
             epoch.sizes.append(len(batch))
@@ -205,10 +180,6 @@ def _shuffles(sampler: Any, depth: int = 4) -> bool:
     return depth > 0 and any(_shuffles(item, depth - 1) for item in inner if item is not None)
 
 
-def _live(epoch: Epoch) -> bool:
-    return not epoch.record.finished and (epoch.iterator is None or epoch.iterator() is not None)
-
-
 def _next(original: Any, iterator: Any) -> Any:
     tap = iterator._index_sampler
     if not isinstance(tap, Tap):
@@ -217,13 +188,13 @@ def _next(original: Any, iterator: Any) -> Any:
         item = original(iterator)
     except StopIteration:
         if tap.epoch and not tap.epoch.record.finished:
-            _finish(tap.epoch, time.perf_counter())
+            passes.finish(tap.epoch, time.perf_counter())
             recorder.current().evaluated |= not tap.epoch.record.training
         raise
     epoch = tap.epoch
     assert epoch is not None
     if recorder.current().evaluated:  # so what other passes have delivered went into an evaluation
-        for other in _open:
+        for other in passes.under_way:
             if other is not epoch and not other.record.training:
                 other.unused.clear()
     size = epoch.sizes.popleft() if epoch.sizes else 0
@@ -243,62 +214,8 @@ def _next(original: Any, iterator: Any) -> Any:
     return result
 
 
-def _finish(epoch: Epoch, when: float) -> None:
-    this = recorder.current()
-    epoch.record.finished = True
-    if not epoch.record.training and epoch.samples:
-        this.fact("inference", [*this.facts.get("inference", [])[-63:], [epoch.samples, when - epoch.began]])
-
-
-def consume(model_rows: int | None) -> list[Fetched]:
-    """At a backward pass: the batches that it used, one per loader, however far the script has read ahead."""
-    waiting = [epoch for epoch in _open if epoch.unused]
-    latest = max(waiting, key=lambda epoch: epoch.delivered_at, default=None)
-    # An evaluation's batches are unused too, but its pass is over, or it has delivered many at once.
-    used = [e for e in waiting if e.record.training or (_live(e) and (len(e.unused) <= 2 or e is latest))]
-    if not used and latest and not set(_trained) - {latest.record.loader}:
-        used = [latest]  # a short epoch that was read to its end before its first step
-    for epoch in used:
-        if not epoch.record.training:
-            _begin_training(epoch, model_rows)
-    batches = [_as_seen(epoch, epoch.unused.popleft()) for epoch in used]
-    for epoch in [epoch for epoch in _open if not _live(epoch) and not (epoch in used and epoch.unused)]:
-        _open.remove(epoch)
-        epoch.save()
-    return batches
-
-
-def _begin_training(epoch: Epoch, model_rows: int | None) -> None:
-    this = recorder.current()
-    epoch.record.training, epoch.record.model_rows, epoch.record.first_step = True, model_rows, this.steps
-    _trained[epoch.record.loader] += 1
-    if len({other.record.loader for other in _open if other.record.training and _live(other)}) <= 1:
-        this.epoch = sum(_trained.values()) - 1
-    if this.plan.pinned:
-        this.write(epoch.record)  # in case the rank hangs before the pass is over
-
-
-def _as_seen(epoch: Epoch, batch: Fetched) -> Fetched:
-    """Where every rank loads the global batch and keeps a slice, the slice is what counts."""
-    header, record = recorder.current().header, epoch.record
-    world = header.world if header else 1
-    seen, loaded = record.model_rows or 0, record.batch_size or 0
-    if 0 < seen < loaded and abs(seen * world - loaded) < world:
-        batch.samples = -(-batch.samples // world)
-    return batch
-
-
-def in_use() -> bool:
-    return bool(_trained)
-
-
 def is_fetching() -> bool:
     return fetching.active
-
-
-def _save_open() -> None:
-    for epoch in _open:
-        epoch.save()
 
 
 def install() -> None:
@@ -315,4 +232,4 @@ def install() -> None:
     wrap(dataloader._BaseDataLoaderIter, "__next__", _next)
     wrap(fetch._MapDatasetFetcher, "fetch", fetching.fetch)
     wrap(fetch._IterableDatasetFetcher, "fetch", fetching.fetch)
-    recorder.current().before_end.append(_save_open)
+    recorder.current().before_end.append(passes.save_all)

@@ -147,13 +147,18 @@ def _name(root: nn.Module) -> None:
         clash = id(root) not in _roots and any(name in taken for _, name in own.values())
         prefix = _label(walked, taken) if clash else _roots.get(id(root), "")
     _roots[id(root)] = prefix
-    as_candidate = _candidates_names([(prefix + name, list(tensor.shape)) for tensor, name in own.values()], "weights")
+    as_candidate = _candidates_names([(prefix + name, _shape(tensor)) for tensor, name in own.values()], "weights")
     for key, (tensor, name) in own.items():
         _named.setdefault(key, (tensor, as_candidate.get(prefix + name, prefix + name), prefix))
     held = [(m, key, prefix + path + key) for path, m in walked for key, t in m._buffers.items() if t is not None]
-    as_candidate = _candidates_names([(name, list(m._buffers[key].shape)) for m, key, name in held], "buffers")
+    as_candidate = _candidates_names([(name, _shape(m._buffers[key])) for m, key, name in held], "buffers")
     for module, key, name in held:
         _buffers.setdefault((id(module), key), (module, as_candidate.get(name, name)))
+
+
+def _shape(tensor: torch.Tensor) -> list[int]:
+    """A lazy module's tensors have none before its first call."""
+    return [] if nn.parameter.is_lazy(tensor) else list(tensor.shape)
 
 
 def _label(walked: list[tuple[str, nn.Module]], taken: set[str]) -> str:

@@ -34,6 +34,10 @@ def locate(forward: int, marks: list[int]) -> None:
         _rows = [[next(numbers) for _ in rank] for rank in theirs]
 
 
+def are_located() -> bool:
+    return bool(_rows)
+
+
 def split(size: int) -> list[list[int]]:
     """The rows of each rank, for a tensor whose first dimension is `size`: the batch, or the batch times a length."""
     total = sum(map(len, _rows))

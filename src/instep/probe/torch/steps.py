@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from instep.probe import batch_size, recorder
 from instep.probe.hooks import wrap
 from instep.probe.plan import Plan
-from instep.probe.torch import draws, fingerprints, group, loaders, models, shards
+from instep.probe.torch import draws, fingerprints, group, loaders, models, passes, shards
 from instep.probe.torch.tensors import TensorRecord
 from instep.trace import NO_LOADER, PLATEAU, Pass, Step
 
@@ -37,6 +37,7 @@ class _Pending:
     losses: list[torch.Tensor] = field(default_factory=list)
     backwards: int = 0
     samples: int = 0
+    model: int = 0  # the id of the first one that was called
     fetched: list[int] = field(default_factory=list)
     inputs: list[list[int]] = field(default_factory=list)
     content: float = 0.0
@@ -115,8 +116,13 @@ class Observer:
         pending.backwards += 1
         if self._forwards:
             self._rows_per_backward = len(self._forwards[0].rows)
-        batches = loaders.consume(self._rows_per_backward if self._forwards else None)
-        pending.samples += batches[0].samples if batches else self._rows_per_backward * (not loaders.in_use())
+        batches = passes.consume(self._rows_per_backward if self._forwards else None)
+        pending.samples += batches[0].samples if batches else self._rows_per_backward * (not passes.in_use())
+        if self._forwards:
+            first = self._forwards[0]
+            if not batches and first.module == pending.model and first.rows not in pending.inputs:
+                pending.samples += passes.consume_more(len(first.rows))
+            pending.model = pending.model or first.module
         if self._watching:
             pending.fetched += [mark for batch in batches for mark in batch.fingerprints]
             pending.inputs += [seen.rows for seen in self._forwards]
