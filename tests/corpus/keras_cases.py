@@ -52,6 +52,7 @@ CASES = [
     healthy("named-devices scaled-rate tokens unseeded", "lr-scaled", ranks=4),
     healthy("tf.data batchnorm", "batchnorm-per-rank", always=True),
     healthy("synchronized mixed saves"),
+    healthy("pydataset per-replica-batch", says="24 = 2 x 12", always=True),
     healthy("tf.data long short-last", "unequal-weighting", says="epochs shortened", always=True),
     healthy("loop regularizer dropout per-replica-batch", always=True),
     healthy("loop from-function mean-over-replicas eager"),

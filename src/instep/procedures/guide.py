@@ -74,6 +74,7 @@ def build(candidate: Training, reference: Setup, matching: Matching, *, pinned: 
         "batchnorm": first.facts.get("batchnorm", []) if pinned else [],
         "batchnorm_sizes": first.facts.get("batchnorm_sizes", []),
         "batch_sizes": first.facts.get("batch_sizes", []),  # Keras: the global batch of each call that named one
+        "global_batch": samples,
         "weights": weights,
         "buffers": buffers,
     }

@@ -108,6 +108,10 @@ def fit():
 
         size = GLOBAL_BATCH // 2 if "odd-count" not in on else 16
         model.fit(Batches(x, y, size), validation_data=Batches(val_x, val_y, 12), **options)
+    elif "pydataset" in on:
+        from batches import Batches
+
+        model.fit(Batches(x, y, GLOBAL_BATCH), **options)
     elif "tf.data" in on:
         validation = tf.data.Dataset.from_tensor_slices((val_x, val_y)).batch(GLOBAL_BATCH)
         model.fit(dataset(), validation_data=validation, **options)

@@ -121,18 +121,22 @@ def _epochs(side: Side) -> list[tuple[Pass, ...]]:
     return list(zip(*([one for one in trace.passes if one.training] for trace in side.traces), strict=False))
 
 
-def _repeats(passes: tuple[Pass, ...], batches: int) -> int:
-    marks = [mark for one in passes for batch in one.fingerprints[:batches] for mark in batch]
-    return len(marks) - len(set(marks))
+def _in_order(passes: tuple[Pass, ...]) -> list[int]:
+    """An epoch's samples, step by step."""
+    steps = zip(*(one.fingerprints for one in passes), strict=False)
+    return [mark for batches in steps for batch in batches for mark in batch]
 
 
 def _overlap(candidate: Side, reference: Side) -> list[Finding]:
     """Data may hold twins, and an epoch may run past its end: only repeats that the reference lacks count."""
+    if candidate.world == 1 or candidate.traces[0].header.backend == "MirroredStrategy":
+        return []  # one pipeline deals each batch out, so a repeat is the input's own
     for ours, theirs in zip(_epochs(candidate), _epochs(reference), strict=False):
-        batches = min(len(one.fingerprints) for one in (*ours, *theirs))
-        repeats = _repeats(ours, batches)
-        if candidate.world > 1 and repeats > 2 * _repeats(theirs, batches) + _LEAST_REPEATS:
-            message = f"In one epoch's {batches} batches, {repeats} samples are read again, in place of others."
+        sides = _in_order(ours), _in_order(theirs)
+        count = min(map(len, sides))
+        repeats, expected = (count - len(set(marks[:count])) for marks in sides)
+        if repeats > 2 * expected + _LEAST_REPEATS:
+            message = f"Of {count} samples in one epoch, {repeats} are read again, in place of others."
             hint = (
                 "Each worker keeps its part of every batch, so all must shuffle alike: pass one seed to shuffle(), or "
                 "to keras.utils.set_random_seed, on every worker. An endless input that is sharded twice repeats too."

@@ -24,7 +24,7 @@ class _Replicas(int):
 
     def __mul__(self, other: Any) -> Any:
         guide = recorder.current().guide
-        if type(other) is int and other * guide["ranks"] in _candidates_sizes():
+        if type(other) is int and other * guide["ranks"] in _candidates_sizes(observed=True):
             return other * guide["ranks"]
         return int(self) * other
 
@@ -60,9 +60,11 @@ def matched(size: Any) -> Any:
     return size
 
 
-def _candidates_sizes() -> list[int]:
+def _candidates_sizes(*, observed: bool = False) -> list[int]:
+    """Those that it named. A PyDataset or a generator names none, so there only the first step's size tells."""
     guide = recorder.current().guide
-    return [] if guide.get("own_batch") == "always" else guide.get("batch_sizes", [])
+    named: list[int] = guide.get("batch_sizes", [])
+    return [] if guide.get("own_batch") == "always" else named + [guide.get("global_batch", 0)] * observed
 
 
 def _rename(old: int, new: int) -> None:
