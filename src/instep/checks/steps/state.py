@@ -97,9 +97,10 @@ def _apart(side: Side, record: int, names: list[str]) -> Gap | None:
 
 def untrained_apart(candidate: Side, record: int) -> Gap | None:
     """Weights that begin apart, if none of them is ever trained, like an average copied before DDP's broadcast."""
-    gap = _apart(candidate, record, _started(candidate, record))
+    if not (gap := _apart(candidate, record, _started(candidate, record))):
+        return None
     active = {name for steps in candidate.records for step in steps for name in (*step.gradient, *step.buffer)}
-    return gap if gap and active.isdisjoint(gap.each) else None
+    return gap if active.isdisjoint(gap.each) else None
 
 
 def untrained_note(gap: Gap, step: int) -> Finding:

@@ -35,7 +35,7 @@ def paste(parts: list[Any], whole: Any) -> None:
 
     The side that is padded is the one with which most values agree.
     """
-    columns = zip(_tensors(whole), *map(_tensors, parts), strict=False)
+    columns = zip(*map(fingerprints.tensors_in, [whole, *parts]), strict=False)
     fitting = [(target, pieces) for target, *pieces in columns if _fit(target, pieces)]
     layouts = [[pair for column in fitting for pair in _windows(*column, at_end)] for at_end in (False, True)]
     for window, piece in max(layouts, key=lambda pairs: sum(int((a == b).sum()) for a, b in pairs)):
@@ -49,13 +49,6 @@ def _concatenate(parts: list[Any]) -> Any:
     if isinstance(first, tuple | list):
         return type(first)([_concatenate(list(column)) for column in zip(*parts, strict=True)])
     return torch.cat(parts)
-
-
-def _tensors(batch: Any) -> list[torch.Tensor]:
-    if isinstance(batch, Mapping | tuple | list):
-        items = batch.values() if isinstance(batch, Mapping) else batch
-        return [tensor for item in items for tensor in _tensors(item)]
-    return [batch] if isinstance(batch, torch.Tensor) else []
 
 
 def _fit(target: torch.Tensor, pieces: list[torch.Tensor]) -> bool:

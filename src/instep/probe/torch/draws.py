@@ -131,8 +131,8 @@ def _note_noise(value: Any, before: dict[str, int] | None) -> None:
     """A few coin tosses can agree by chance, so the generator's state stands for them where it is known."""
     if not (before and _draws.marks and len(getattr(value, "shape", ())) > 1 and len(value) == _draws.rows):
         return
-    if moved := [mark for name, mark in _draws.marks.items() if mark != before.get(name)]:
-        _draws.noise.append(fingerprints.of(moved))
+    if (state := generators.drawn_between(before, _draws.marks)) is not None:
+        _draws.noise.append(state)
     elif len(set(value.reshape(-1)[:64].tolist())) >= _UNLIKE_CHANCE:
         _draws.noise.append(fingerprints.of(value))
 

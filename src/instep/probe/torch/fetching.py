@@ -63,7 +63,7 @@ def fetch(original: Any, fetcher: Any, order: Any) -> Any:
         before = generators.marks()
         samples = [_load(key) for key in order] if isinstance(order[0], Exported) else original(fetcher, list(order))
         after = generators.marks()
-        randomness = _drawn_between(before, after)
+        randomness = generators.drawn_between(before, after)
         if randomness is not None and plan.pinned and order[0] is not None:
             samples = [_read_seeded(original, fetcher, index, order.epoch) for index in order]
         if not isinstance(samples, list):  # a data set that reads and collates whole batches
@@ -73,7 +73,7 @@ def fetch(original: Any, fetcher: Any, order: Any) -> Any:
             kept = tree_map_only(torch.Tensor, torch.clone, samples)  # a view would take its whole storage along
             plan.files.data("samples", order.rank, order.number).write_bytes(pickle.dumps(kept, protocol=4))
         batch = Fetched(collate(samples), len(samples), order.number, marks, randomness=randomness)
-        if _drawn_between(after, generators.marks()) is not None:
+        if generators.drawn_between(after, generators.marks()) is not None:
             parts = collation.seeded(collate, samples, marks, order.shards) if plan.pinned else []
             data = collation.concatenated(parts) if parts else None
             if parts and data is None:
@@ -97,11 +97,6 @@ def mark_dataset(dataset: Any, size: int) -> int | None:
         return None
     finally:
         active = outer
-
-
-def _drawn_between(before: dict[str, int], after: dict[str, int]) -> int | None:
-    used = [mark for name, mark in before.items() if after[name] != mark]
-    return fingerprints.of(used) if used else None
 
 
 def _read_seeded(original: Any, fetcher: Any, index: Any, epoch: int) -> Any:

@@ -23,6 +23,12 @@ def marks() -> dict[str, int]:
     return found
 
 
+def drawn_between(before: dict[str, int], after: dict[str, int]) -> int | None:
+    """A fingerprint of the states that were drawn from, or None if no generator moved."""
+    used = [mark for name, mark in before.items() if after[name] != mark]
+    return fingerprints.of(used) if used else None
+
+
 def seed(number: int) -> None:
     random.seed(number)
     torch.default_generator.manual_seed(number)
