@@ -53,6 +53,7 @@ CASES = [
     healthy("tf.data batchnorm", "batchnorm-per-rank", always=True),
     healthy("synchronized mixed saves"),
     healthy("pydataset per-replica-batch", says="24 = 2 x 12", always=True),
+    healthy("generator per-replica-batch", says="24 = 2 x 12", always=True),
     healthy("tf.data long short-last", "unequal-weighting", says="epochs shortened", always=True),
     healthy("loop regularizer dropout per-replica-batch", always=True),
     healthy("loop from-function mean-over-replicas eager"),

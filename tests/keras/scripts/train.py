@@ -112,6 +112,9 @@ def fit():
         from batches import Batches
 
         model.fit(Batches(x, y, GLOBAL_BATCH), **options)
+    elif "generator" in on:
+        draws = (random.choice(count, GLOBAL_BATCH) for _ in range(10_000))
+        model.fit(((x[rows], y[rows]) for rows in draws), steps_per_epoch=10, **options)
     elif "tf.data" in on:
         validation = tf.data.Dataset.from_tensor_slices((val_x, val_y)).batch(GLOBAL_BATCH)
         model.fit(dataset(), validation_data=validation, **options)
