@@ -68,6 +68,7 @@ CASES = [
     healthy("classifier.py --model convnet --with channels-last", "batchnorm-per-rank"),
     healthy("classifier.py --model convnet --accumulate 2 --with divided-accumulation"),
     healthy("classifier.py --model convnet --with sync-batchnorm"),
+    healthy("classifier.py --model instancenorm", "batchnorm-per-rank"),
     healthy("classifier.py --model resnet --optimizer sgd", steps=20),
     healthy("classifier.py --model deep"),
     healthy("classifier.py --model lazy"),

@@ -158,10 +158,15 @@ def test_a_nan_loss_fails_every_check(tmp_path):
 
 
 @pytest.mark.slow
-def test_dropout_leaves_parity_undecided(tmp_path):
-    result = judge(train(tmp_path, ("--dropout=0.3",), ("--dropout=0.3",), parity={"loss": {"atol": 1e-4}}), "parity")
+@pytest.mark.parametrize(
+    ("option", "metric", "reason"),
+    [("--dropout=0.3", "loss", "dropout"), ("--instancenorm", "val_accuracy", "InstanceNorm")],
+)
+def test_a_difference_by_design_leaves_parity_undecided(option, metric, reason, tmp_path):
+    runs = train(tmp_path, (option,), (option,), parity={metric: {"atol": 1e-4}}, history="log.csv")
+    result = judge(runs, "parity")
     assert (result.verdict, causes(result)) == ("inconclusive", ["by-design"])
-    assert "dropout" in result.findings[0].message
+    assert reason in result.findings[0].message
 
 
 @pytest.mark.slow

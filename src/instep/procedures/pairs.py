@@ -74,6 +74,8 @@ def differs_by_design(candidate: Training, reference: Training) -> list[str]:
             reasons.append(f"each side draws its own random numbers in {unmatched[0]}")
         if facts.get("batchnorm"):
             reasons.append("BatchNorm takes its statistics over one rank's batch")
+        if facts.get("instancenorm"):
+            reasons.append("InstanceNorm keeps running statistics of one rank's samples")
         if facts.get("augmentation"):
             reasons.append("random augmentation draws differently on each side")
     firsts = [[trace.steps[0] for trace in side.traces if trace.steps] for side in (candidate, reference)]

@@ -57,6 +57,11 @@ class Net(nn.Module):
             "mlp": lambda: [nn.Flatten(), nn.Linear(192, 64), nn.ReLU(), nn.Linear(64, 32), nn.Tanh()],
             "dropout": lambda: [nn.Flatten(), nn.Linear(192, 32), nn.GELU(), nn.Dropout(0.3)],
             "lazy": lambda: [nn.Flatten(), nn.LazyLinear(32), nn.LazyBatchNorm1d(), nn.Tanh()],
+            "instancenorm": lambda: [
+                nn.Conv2d(3, 2, 5),
+                nn.InstanceNorm2d(2, affine=True, track_running_stats=True),
+                nn.Flatten(),
+            ],
             "convnet": lambda: [
                 nn.Conv2d(3, 8, 3, padding=1),
                 nn.BatchNorm2d(8),

@@ -15,6 +15,7 @@ parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--lr", type=float, default=0.2)
 parser.add_argument("--sleep", type=float, default=0.0)
 parser.add_argument("--dropout", type=float, default=0.0)
+parser.add_argument("--instancenorm", action="store_true")
 parser.add_argument("--smoothing", type=float, default=0.0)
 parser.add_argument("--nan-at", type=int)
 parser.add_argument("--width", type=int, default=32)
@@ -29,6 +30,8 @@ sampler = DistributedSampler(train)
 loader = DataLoader(train, batch_size=16, sampler=sampler)
 width = options.width
 layers = [nn.Linear(8, width), nn.ReLU(), nn.Dropout(options.dropout), nn.Linear(width, width), nn.ReLU()]
+if options.instancenorm:
+    layers[:0] = [nn.Unflatten(1, (2, 4)), nn.InstanceNorm1d(2, momentum=1.0, track_running_stats=True), nn.Flatten()]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers, nn.Linear(width, 2)))
 optimizer = torch.optim.SGD(model.parameters(), lr=options.lr)
 

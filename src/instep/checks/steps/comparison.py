@@ -75,7 +75,7 @@ class _Walk:
                 break
             if record < len(reference.records) and not self._step(record):
                 break
-        if state.batchnorm_is_per_rank(candidate, reference) and candidate.world > 1 and candidate.records:
+        if candidate.world > 1 and candidate.records:
             self._add(state.batchnorm_note(candidate))
         if self.same_weights and reference.traces and candidate.records:
             only = self.earlier.logged.differing if self.earlier else None

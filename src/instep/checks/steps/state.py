@@ -115,7 +115,10 @@ def start(candidate: Side, reference: Side, record: int, ignored: Collection[str
     steps = candidate.records[record]
     names, step = [name for name in _started(candidate, record) if name not in ignored], steps[0].step
     if gap := _apart(candidate, record, names):
-        hint = "Build the model from one seed on every rank, or broadcast rank 0's tensors after the last change."
+        hint = (
+            "Build the model from one seed on every rank, or broadcast rank 0's tensors after the last change. "
+            "A forward pass that changes weights, as Embedding's max_norm does, parts them too."
+        )
         return gap.finding("ranks-start-apart", "init", step, "The ranks begin with different values", hint)
     theirs = reference.records[record][0]
     for name in dict.fromkeys([*steps[0].gradient, *theirs.gradient]):
@@ -237,7 +240,7 @@ def moved(candidate: Side, reference: Side, record: int) -> Finding | None:
 
 def buffers(candidate: Side, reference: Side, record: int) -> Finding | None:
     steps, theirs = candidate.records[record], reference.records[record][0]
-    per_rank = set(candidate.listed("batchnorm_buffers")) if batchnorm_is_per_rank(candidate, reference) else set()
+    per_rank = set(_statistics_per_rank(candidate)) if max(candidate.world, reference.world) > 1 else set()
     names = [
         name
         for name in steps[0].buffer
@@ -251,18 +254,26 @@ def buffers(candidate: Side, reference: Side, record: int) -> Finding | None:
     return None
 
 
-def batchnorm_is_per_rank(candidate: Side, reference: Side) -> bool:
-    return bool(candidate.fact("batchnorm")) and max(candidate.world, reference.world) > 1
+def _statistics_per_rank(side: Side) -> list[str]:
+    return side.listed("batchnorm_buffers" if side.fact("batchnorm") else "instancenorm")
 
 
-def batchnorm_note(candidate: Side) -> Finding:
+def batchnorm_note(candidate: Side) -> Finding | None:
+    if candidate.fact("batchnorm"):
+        message = "BatchNorm takes its statistics over each rank's own samples, so results depend on the rank count."
+        hint = "That is often meant. Synchronized BatchNorm takes them over the global batch."
+    elif candidate.fact("instancenorm"):
+        message = "InstanceNorm's running statistics are each rank's own, so evaluations depend on the rank count."
+        hint = "That is often meant. With track_running_stats=False it keeps none."
+    else:
+        return None
     return Finding(
         cause="batchnorm-per-rank",
         stage="buffer",
         severity="note",
         step=0,
         ranks=candidate.ranks,
-        tensor=next(iter(candidate.listed("batchnorm_buffers")), None),
-        message="BatchNorm takes its statistics over each rank's own samples, so results depend on the rank count.",
-        hint="That is often meant. Synchronized BatchNorm takes them over the global batch.",
+        tensor=next(iter(_statistics_per_rank(candidate)), None),
+        message=message,
+        hint=hint,
     )

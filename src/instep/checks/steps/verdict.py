@@ -138,7 +138,7 @@ def _controls(comparison: Comparison) -> list[str]:
     controls += ["augmentation seeded per sample"] * bool(candidate.fact("augmentation"))
     controls += ["the candidate's samples copied to the reference"] * bool(candidate.fact("exported"))
     controls += ["BatchNorm by shard in the reference"] * (
-        comparison.has("batchnorm-per-rank") and reference.world == 1
+        comparison.has("batchnorm-per-rank") and bool(candidate.fact("batchnorm")) and reference.world == 1
     )
     controls += ["kinks smoothed"] * any(step.parts for steps in candidate.records[:1] for step in steps)
     lines = [f"Controls: {'; '.join(controls)}."] if controls else []

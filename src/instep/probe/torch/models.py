@@ -109,6 +109,14 @@ def batchnorm_buffers() -> list[str]:
     return [name for owner, name in _buffers.values() if isinstance(owner, nn.modules.batchnorm._NormBase)]
 
 
+def instancenorm_buffers() -> list[str]:
+    return [name for owner, name in _buffers.values() if keeps_instance_statistics(owner)]
+
+
+def keeps_instance_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.instancenorm._InstanceNorm) and module.track_running_stats
+
+
 def _parents() -> dict[int, nn.Module]:
     return {id(child): module for module in list(_modules.values()) for child in _children(module).values()}
 

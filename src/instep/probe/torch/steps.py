@@ -247,6 +247,8 @@ def _note_differences_by_design(model: nn.Module) -> None:
             this.fact("dropout")
         elif module.training and isinstance(module, nn.modules.batchnorm._BatchNorm):
             this.fact("synchronized_batchnorm" if isinstance(module, nn.SyncBatchNorm) else "batchnorm")
+        elif module.training and models.keeps_instance_statistics(module):
+            this.fact("instancenorm")
 
 
 def _untraced(method: Any) -> Any:

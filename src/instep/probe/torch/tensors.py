@@ -146,6 +146,8 @@ class TensorRecord:
         step.sharded += [name for name, tensor in new.items() if is_sharded(tensor)]
         if any(name in self._first_buffers for name in new):
             recorder.current().fact("batchnorm_buffers", models.batchnorm_buffers())
+            for name in models.instancenorm_buffers():
+                recorder.current().add_to_fact("instancenorm", name)
             kept = set(models.batchnorm_buffers())
             self._first_buffers = {
                 name: t if name in kept else t.new_empty(0) for name, t in self._first_buffers.items()
