@@ -41,7 +41,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "train.sh").write_text("torchrun --nproc-per-node 2 train.py\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / ".prefect"))
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -105,6 +105,8 @@ def test_commands_run(page):
     for command in commands(page):
         done = run(command, shell=True)
         print(f"$ {command}\n{done.stdout}{done.stderr}")
-        # A suite has a speed check, whose verdict depends on the machine.
-        assert done.returncode in ((0, 1, 3) if command.startswith("instep run") else (0,))
+        if page == "baselines" and command.startswith("instep run"):  # the speed's verdict depends on the machine
+            assert f"{'INCONCLUSIVE' if 'inconclusive' in command else 'PASS'}  convnet, accuracy" in done.stdout
+        else:
+            assert done.returncode == 0
         assert "Traceback" not in done.stderr

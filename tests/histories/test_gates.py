@@ -181,6 +181,21 @@ def test_accuracy(limit, ours, theirs, expected):
     assert outcome(check_accuracy({"acc": AccuracyLimit(**limit)}, {"acc": ours}, sides)) == expected
 
 
+@pytest.mark.parametrize(
+    ("ours", "expected"),
+    [
+        ({}, ("fail", ["missing-metric"])),
+        ({"acc": track(1, math.nan, 1)}, ("fail", ["not-finite"])),
+        ({"acc": track(1, 1, 1)}, ("inconclusive", ["empty-window"])),
+    ],
+)
+def test_a_flaw_of_the_candidate_is_told_once_against_two_counterparts(ours, expected):
+    theirs = {"acc": track(1, 1, 1)}
+    sides = against("reference", ours, theirs) | against("baseline", ours, theirs)
+    result = check_accuracy({"acc": AccuracyLimit(margin=0.1, from_epoch=5)}, ours, sides)
+    assert (outcome(result), len(result.figures)) == (expected, 1)
+
+
 def timings(repeats, *, seed=0, pace=1.0, stalls=None, ranks=1, noise=0.02, **more):
     """Steps of 10 ms, of which another process holds up one in twenty."""
     random = np.random.default_rng(seed)

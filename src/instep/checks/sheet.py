@@ -29,6 +29,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def _add_once(entries: list[Any], entry: Any) -> None:
+    """A flaw of the candidate's own shows against each of its counterparts."""
+    if entry not in entries:
+        entries.append(entry)
+
+
 @dataclass
 class Sheet:
     check: str
@@ -41,11 +47,11 @@ class Sheet:
         self.figures.append(Figure(name, observed, limit, Verdict.PASS))
 
     def failed(self, name: str, observed: str, limit: str, /, cause: str, message: str, **about: Any) -> None:
-        self.figures.append(Figure(name, observed, limit, Verdict.FAIL))
-        self.findings.append(Finding(cause=cause, stage="metric", message=message, **about))
+        _add_once(self.figures, Figure(name, observed, limit, Verdict.FAIL))
+        _add_once(self.findings, Finding(cause=cause, stage="metric", message=message, **about))
 
     def undecided(self, name: str, observed: str, limit: str, /, cause: str, message: str, **about: Any) -> None:
-        self.figures.append(Figure(name, observed, limit, Verdict.INCONCLUSIVE))
+        _add_once(self.figures, Figure(name, observed, limit, Verdict.INCONCLUSIVE))
         self.note(cause, message, **about)
 
     def note(self, cause: str, message: str, **about: Any) -> None:
@@ -76,9 +82,8 @@ class Sheet:
             return track
         step, value = track.steps[bad[0]], "NaN" if np.isnan(track.values[bad[0]]) else "infinite"
         message = f"The {side}'s {metric} is {value}; {len(bad)} of its {len(track)} values are not finite."
-        if all((finding.metric, finding.message) != (metric, message) for finding in self.findings):
-            observed = f"{value} at step {step_number(step)}"
-            self.failed(metric, observed, "finite", "not-finite", message, metric=metric, step=int(step))
+        observed = f"{value} at step {step_number(step)}"
+        self.failed(metric, observed, "finite", "not-finite", message, metric=metric, step=int(step))
         return None
 
     def result(self) -> CheckResult:
