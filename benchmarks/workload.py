@@ -46,3 +46,4 @@ if dist.get_rank() == 0:
     steps = [after - before for before, after in itertools.pairwise(ends)]
     print("measured", statistics.median(steps[len(steps) // 5 :]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 dist.destroy_process_group()
+time.sleep(0.05)  # or a late gloo thread may abort the bare run as Python shuts down

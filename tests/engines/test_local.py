@@ -26,6 +26,24 @@ print(os.getpid(), daemon.pid, flush=True)
 time.sleep(600)
 """
 
+# gloo's threads get the core only when the main thread leaves it, as on a very busy machine.
+STARVES_GLOO = """
+import os, pathlib, sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+cores = sorted(os.sched_getaffinity(0))
+for thread in pathlib.Path("/proc/self/task").iterdir():
+    os.sched_setaffinity(int(thread.name), {cores[dist.get_rank() % len(cores)]})
+    if "runloop" in (thread / "comm").read_text():
+        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+for _ in range(2):
+    model(torch.ones(4, 4)).mean().backward()
+    optimizer.step()
+dist.destroy_process_group()
+sys.exit(int(sys.argv[1]))
+"""
+
 
 @pytest.fixture
 def three_gpus(tmp_path, monkeypatch):
@@ -105,6 +123,21 @@ def test_only_the_step_checks_reference_takes_over_the_idle_cores(tmp_path, monk
     with LocalEngine().provision(4, cpu=True) as allocation:
         processes = launch.processes(setup, Plan(folder=str(tmp_path), **plan), allocation)
     assert [process.env["OMP_NUM_THREADS"] for process in processes] == [threads] * ranks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "code", "status"),
+    [((), "0", "finished"), (("-m", "torch.distributed.run"), "0", "finished"), ((), "3", "crashed")],
+)
+def test_torchs_race_at_shutdown_does_not_replace_the_scripts_status(tmp_path, launcher, code, status):
+    (tmp_path / "train.py").write_text(STARVES_GLOO)
+    command = {"command": (sys.executable, *launcher, "--nproc-per-node=2", "train.py")}
+    setup = Setup(**(command if launcher else {"script": tmp_path / "train.py"}), args=(code,), cwd=tmp_path, ranks=2)
+    with LocalEngine().provision(2, cpu=True) as allocation:
+        for attempt in range(3):
+            training = Bench(allocation, CaseFolder(tmp_path)).train(f"attempt-{attempt}", setup)
+            assert (training.status, "SIGABRT" in training.message) == (status, False), training.log
 
 
 def started_processes(folder):

@@ -8,7 +8,19 @@ import torch
 
 from instep.probe import batch_size, seeds
 from instep.probe.plan import Plan
-from instep.probe.torch import controls, draws, group, idle_steps, launchers, loaders, models, patches, stand_in, steps
+from instep.probe.torch import (
+    controls,
+    draws,
+    group,
+    idle_steps,
+    launchers,
+    loaders,
+    models,
+    patches,
+    shutdown,
+    stand_in,
+    steps,
+)
 
 
 def install(plan: Plan) -> None:
@@ -18,6 +30,7 @@ def install(plan: Plan) -> None:
     patches.install()
     launchers.install(plan)
     group.install()
+    shutdown.install()
     models.install()
     loaders.install()
     draws.install()
