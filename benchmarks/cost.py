@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,8 @@ from instep.trace import BUCKETS, Header, RankTrace, Step, pack
 WORKLOAD = Path(__file__).with_name("workload.py").absolute()
 PROGRAMS = Path(sys.executable).parent
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+# Whether glibc hands freed tensors back to the kernel in every step is luck, and moves a step's time by 20%.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def seconds(*command):
@@ -31,13 +35,12 @@ def seconds(*command):
     return time.perf_counter() - began
 
 
-def ratio(ours, theirs, repeats):
-    pairs = [(ours(), theirs()) for _ in range(repeats)]
-    return statistics.median(a / b for a, b in pairs), *(statistics.median(side) for side in zip(*pairs, strict=True))
+def in_turn(ours, theirs, repeats):
+    return [(ours(), theirs()) for _ in range(repeats)]
 
 
 def whole_check(repeats, *args):
-    return ratio(
+    return in_turn(
         lambda: seconds(PROGRAMS / "instep", "check", "--cpu", "--ranks", 2, WORKLOAD, *args),
         lambda: seconds(PROGRAMS / "torchrun", "--standalone", "--nproc-per-node", 2, WORKLOAD, *args),
         repeats,
@@ -48,21 +51,35 @@ def measured(output, column):
     return float(output.partition("measured")[2].split()[column])
 
 
-def one_rank(plan, column, repeats, *args):
-    """A figure that the workload prints, under the probe and bare, on one rank with one thread."""
-
-    def probed():
-        with LocalEngine().provision(1, cpu=True) as allocation, tempfile.TemporaryDirectory() as folder:
-            setup = Setup(script=WORKLOAD, args=args, cwd=WORKLOAD.parent, ranks=1, env=ONE_THREAD)
-            training = Bench(allocation, CaseFolder(Path(folder))).train("probed", setup, plan)
-            return measured(training.files.log(0).read_text(), column)
-
-    def bare():
+def one_rank(plan, env, *args):
+    """What the workload prints on one rank: under the probe, or bare where there is no plan."""
+    if plan is None:
         command = [PROGRAMS / "torchrun", "--standalone", WORKLOAD, *args]
-        done = subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | ONE_THREAD)
-        return measured(done.stdout, column)
+        return subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | env).stdout
+    with LocalEngine().provision(1, cpu=True) as allocation, tempfile.TemporaryDirectory() as folder:
+        setup = Setup(script=WORKLOAD, args=args, cwd=WORKLOAD.parent, ranks=1, env=env)
+        return Bench(allocation, CaseFolder(Path(folder))).train("probed", setup, plan).files.log(0).read_text()
 
-    return ratio(probed, bare, repeats)
+
+def steps_in_turn(plan, steps=300):
+    """Mean step times of two live trainings that alternate step by step, so that the machine's moods hit both."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server, ThreadPoolExecutor() as pool:
+        server.bind(f"{folder}/turns")
+        server.listen()
+        server.settimeout(120)
+        args = ("--steps", str(steps), "--turns", server.getsockname())
+        outputs = [pool.submit(one_rank, side, ONE_THREAD | STEADY_HEAP, *args) for side in (plan, None)]
+        with server.accept()[0] as first, server.accept()[0] as second:
+            first.recv(1)
+            second.recv(1)
+            for training in [first, second] * (steps - 1):
+                training.sendall(b".")
+                training.recv(1)
+        return tuple(measured(output.result(), 0) for output in outputs)
+
+
+def peak_memory(plan):
+    return measured(one_rank(plan, ONE_THREAD, "--model", "gpt2", "--batch-size", "1", "--steps", "3"), 1)
 
 
 def comparing(steps, tensors):
@@ -90,19 +107,20 @@ MEASURES = {
         lambda: whole_check(5, "--model", "small", "--batch-size", 32),
     ),
     "large": ("instep check, compute dominates / torchrun", 2.4, lambda: whole_check(3, "--batch-size", 4096)),
-    "pinned": ("a pinned step / a bare step", 1.25, lambda: one_rank(PINNED, 0, 7, "--steps", "60")),
-    "recorded": ("a step of a full run / a bare step", 1.02, lambda: one_rank(Plan(), 0, 5, "--steps", "100")),
+    "pinned": ("a pinned step / a bare step", 1.25, lambda: [steps_in_turn(PINNED) for _ in range(5)]),
+    "recorded": ("a step of a full run / a bare step", 1.02, lambda: [steps_in_turn(Plan()) for _ in range(5)]),
+    "noise": ("a bare step / a bare step", 1.02, lambda: [steps_in_turn(None) for _ in range(5)]),
     "memory": (
         "peak memory, GPT-2 pinned / bare",
         1.35,
-        lambda: one_rank(PINNED, 1, 1, "--model", "gpt2", "--batch-size", "1", "--steps", "3"),
+        lambda: [(peak_memory(PINNED), peak_memory(None))],
     ),
-    "steps": ("comparing ten times the steps", 11, lambda: ratio(comparing(400, 50), comparing(40, 50), 5)),
-    "tensors": ("comparing ten times the tensors", 11, lambda: ratio(comparing(40, 500), comparing(40, 50), 5)),
+    "steps": ("comparing ten times the steps", 11, lambda: in_turn(comparing(400, 50), comparing(40, 50), 5)),
+    "tensors": ("comparing ten times the tensors", 11, lambda: in_turn(comparing(40, 500), comparing(40, 50), 5)),
     "help": (
         "instep --help, in seconds",
         0.3,
-        lambda: ratio(lambda: seconds(PROGRAMS / "instep", "--help"), lambda: 1, 9),
+        lambda: in_turn(lambda: seconds(PROGRAMS / "instep", "--help"), lambda: 1, 9),
     ),
 }
 
@@ -113,6 +131,10 @@ if __name__ == "__main__":
         os.environ["INSTEP_HOME"] = home
         for key in parser.parse_args().measures or MEASURES:
             name, target, measure = MEASURES[key]
-            figure, ours, theirs = measure()
+            pairs = measure()
+            ratios = [ours / theirs for ours, theirs in pairs]
+            figure = statistics.median(ratios)
+            ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
             held = "holds" if figure <= target else "MISSED"
-            print(f"{name:44} {figure:5.2f}  target {target:<5} {held}  ({ours:.4g} against {theirs:.4g})", flush=True)
+            detail = f"{min(ratios):.3f} to {max(ratios):.3f}; {ours:.4g} against {theirs:.4g}"
+            print(f"{name:44} {figure:6.3f}  target {target:<5} {held}  ({detail})", flush=True)

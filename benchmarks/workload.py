@@ -1,8 +1,9 @@
-"""The DDP training that benchmarks/cost.py measures. Rank 0 prints its median step time and its peak memory."""
+"""The DDP training that benchmarks/cost.py measures. Rank 0 prints its mean step time and its peak memory."""
 
 import argparse
-import itertools
+import os
 import resource
+import socket
 import statistics
 import time
 
@@ -15,6 +16,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--model", choices=["small", "mlp", "gpt2"], default="mlp")
 parser.add_argument("--batch-size", type=int, default=256)
 parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--turns", help="a Unix socket that says when each step may begin")
 args = parser.parse_args()
 
 dist.init_process_group("gloo")
@@ -31,19 +33,26 @@ model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters())
 sampler = DistributedSampler(data)
 loader = DataLoader(data, args.batch_size, sampler=sampler)
-ends = []
-while len(ends) < args.steps:
-    sampler.set_epoch(len(ends))
+if args.turns:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # one core may be slower than another
+    turns = socket.socket(socket.AF_UNIX)
+    turns.connect(args.turns)
+steps, began = [], time.perf_counter()
+while len(steps) < args.steps:
+    sampler.set_epoch(len(steps))
     for x, y in loader:
         optimizer.zero_grad()
         loss = model(x, labels=y).loss if args.model == "gpt2" else nn.functional.cross_entropy(model(x), y)
         loss.backward()
         optimizer.step()
-        ends.append(time.perf_counter())
-        if len(ends) == args.steps:
+        steps.append(time.perf_counter() - began)
+        if args.turns:
+            turns.sendall(b".")
+            turns.recv(1)
+        began = time.perf_counter()
+        if len(steps) == args.steps:
             break
 if dist.get_rank() == 0:
-    steps = [after - before for before, after in itertools.pairwise(ends)]
-    print("measured", statistics.median(steps[len(steps) // 5 :]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    print("measured", statistics.mean(steps[len(steps) // 5 :]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 dist.destroy_process_group()
 time.sleep(0.05)  # or a late gloo thread may abort the bare run as Python shuts down
