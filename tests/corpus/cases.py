@@ -1,12 +1,11 @@
 """The corpus: scripts with the outcome that each must get. `python tests/corpus/score.py` runs them all."""
 
+import json
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
-
-from instep.procedures.steps import check_steps
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -20,24 +19,39 @@ class Case:
     without: tuple = ()  # and those that must not
     ranks: int = 2
     steps: int | None = None
-    cold: bool = False  # needs processes that start from nothing, or imports more than torch
+    always: bool = False  # CI runs it, though it isn't the first case of a cause
 
     @property
     def id(self):
         return f"{self.command} x{self.ranks}"
 
-    def run(self, allocation, folder):
+    @property
+    def words(self):
         script, *args = self.command.split()
-        place = {"script": SCRIPTS / script, "args": tuple(args), "cwd": SCRIPTS, "timeout": 600}
-        bench = Bench(allocation, CaseFolder(folder))
-        return check_steps(bench, Setup(**place, ranks=self.ranks), Setup(**place, ranks=1), steps=self.steps)
+        return [SCRIPTS / script, *args]
+
+    def run(self, folder):
+        """The result JSON of `instep check`, with what it printed under "printed"."""
+        options = ["--cpu", f"--ranks={self.ranks}", "--timeout=900", f"--json={folder / 'result.json'}"]
+        options += [f"--steps={self.steps}"] * bool(self.steps)
+        done = subprocess.run(
+            [sys.executable, "-m", "instep", "check", *options, *self.words],
+            cwd=self.words[0].parent,
+            env=os.environ | {"INSTEP_HOME": str(folder / "home")},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert (folder / "result.json").exists(), done.stdout
+        return json.loads((folder / "result.json").read_text()) | {"printed": done.stdout}
 
     def mistakes(self, result):
-        faults = tuple((f.cause, f.stage, f.step) for f in result.findings if f.severity == "fault")
-        notes = {finding.cause for finding in result.findings if finding.severity == "note"}
-        wrong = [f"verdict {result.verdict}"] * (result.verdict != self.verdict)
+        faults = tuple((f["cause"], f["stage"], f["step"]) for f in result["findings"] if f["severity"] == "fault")
+        notes = {finding["cause"] for finding in result["findings"] if finding["severity"] == "note"}
+        wrong = [f"verdict {result['verdict']}"] * (result["verdict"] != self.verdict)
         wrong += [f"faults {faults}"] * (faults != self.faults)
         wrong += [f"note {cause}" for cause in self.without if cause in notes]
+        wrong += ["a warning above the report"] * ("RuntimeWarning" in result["printed"])
         return wrong + [f"no note {cause}" for cause in self.notes if cause not in notes]
 
 
@@ -54,7 +68,7 @@ def undecided(command, cause, **more):
 
 
 CASES = [
-    healthy("classifier.py"),
+    healthy("classifier.py", always=True),
     healthy("classifier.py --samples 250", "padded-samples", ranks=3),
     healthy("classifier.py --samples 250 --with drop-last", ranks=4),
     healthy("classifier.py --samples 1000000"),
@@ -94,9 +108,9 @@ CASES = [
     healthy("classifier.py --with split"),
     healthy("classifier.py --with scaler overflow"),
     healthy("classifier.py --with by-hand autograd-grad"),
-    healthy("classifier.py --model dropout --with compile", cold=True),
-    healthy("classifier.py --model convnet --with compile", cold=True),
-    healthy("classifier.py --with inductor", cold=True),
+    healthy("classifier.py --model dropout --with compile"),
+    healthy("classifier.py --model convnet --with compile"),
+    healthy("classifier.py --with inductor"),
     healthy("language_model.py"),
     healthy("language_model.py --sparse"),
     healthy("language_model.py --masked --equal-lengths"),
@@ -128,13 +142,13 @@ CASES = [
     healthy("evaluated.py sampler 600"),
     healthy("evaluated.py on-rank-0 21"),
     healthy("evaluated.py mean-of-batches 22"),
-    healthy("spawned.py", cold=True),
-    healthy("spawned.py one-by-one", cold=True),
-    healthy("with_lightning.py", cold=True),
-    healthy("with_fabric.py", cold=True),
-    healthy("with_accelerate.py", cold=True),
-    healthy("with_trainer.py", cold=True),
-    healthy("with_trainer.py lora", cold=True),
+    healthy("spawned.py", always=True),
+    healthy("spawned.py one-by-one"),
+    healthy("with_lightning.py"),
+    healthy("with_fabric.py"),
+    healthy("with_accelerate.py", always=True),
+    healthy("with_trainer.py"),
+    healthy("with_trainer.py lora", always=True),
     faulty("classifier.py --with unseeded by-hand", "ranks-start-apart", "init", 0),
     faulty("seeded_by_rank.py teacher", "ranks-start-apart", "init", 0),
     faulty("seeded_by_rank.py average times-world", "gradient-scale", "gradient", 0),
@@ -148,7 +162,7 @@ CASES = [
     faulty("classifier.py --with unseeded split", "shards-overlap", "data", 0),
     faulty("classifier.py --fault sharded-twice", "samples-missing", "data", 0),
     faulty("own_data.py stream-sharded-twice", "samples-missing", "data", 0),
-    faulty("with_accelerate.py sharded-twice", "samples-missing", "data", 0, cold=True),
+    faulty("with_accelerate.py sharded-twice", "samples-missing", "data", 0, always=True),
     faulty("classifier.py --fault no-set-epoch", "same-order-every-epoch", "data", 8),
     faulty("classifier.py --samples 1000000 --fault no-set-epoch", "same-order-every-epoch", "data", 10),
     faulty("generative.py local-negatives", "loss-differs", "loss", 0),
@@ -157,7 +171,7 @@ CASES = [
     faulty("classifier.py --fault bypass", "gradients-not-synced", "gradient", 0),
     faulty("classifier.py --fault swapped", "gradients-not-synced", "gradient", 0),
     faulty("classifier.py --fault always-no-sync", "gradients-not-synced", "gradient", 0),
-    faulty("spawned.py bypass", "gradients-not-synced", "gradient", 0, cold=True),
+    faulty("spawned.py bypass", "gradients-not-synced", "gradient", 0),
     faulty("classifier.py --with clipping --fault times-world", "gradient-scale", "gradient", 0),
     faulty("classifier.py --with by-hand --fault sum-not-mean", "gradient-scale", "gradient", 0, ranks=3),
     faulty(
@@ -173,7 +187,7 @@ CASES = [
     faulty("language_model.py --mean-per-rank --masked", "unequal-weighting", "gradient", 0),
     faulty("no_loader.py 31-and-33", "unequal-weighting", "gradient", 0),
     faulty("no_loader.py 31-and-33 autocast", "unequal-weighting", "gradient", 0),
-    faulty("with_trainer.py mean-per-rank", "unequal-weighting", "gradient", 0, cold=True),
+    faulty("with_trainer.py mean-per-rank", "unequal-weighting", "gradient", 0),
     faulty("classifier.py --with by-hand --fault clip-first", "clipped-per-rank", "gradient", 0),
     faulty("classifier.py --with by-hand --fault clip-first-by-hand", "clipped-per-rank", "gradient", 0),
     faulty("classifier.py --with fsdp --fault clip-by-shard", "clipped-per-rank", "gradient", 0),
@@ -189,10 +203,10 @@ CASES = [
     faulty("classifier.py --fault running-centre", "buffer-differs", "buffer", 0),
     faulty("evaluated.py not-reduced 20", "metric-not-reduced", "metric", 5),
     faulty("evaluated.py reduced-and-ignored 20", "metric-not-reduced", "metric", 5),
-    faulty("with_lightning.py local", "metric-not-reduced", "metric", 10, cold=True),
+    faulty("with_lightning.py local", "metric-not-reduced", "metric", 10, always=True),
     faulty("evaluated.py sampler 21", "metric-differs", "metric", 5),
     faulty("evaluated.py sampler 601", "metric-differs", "metric", 5),
-    faulty("with_accelerate.py padding-counted", "metric-differs", "metric", 5, cold=True),
+    faulty("with_accelerate.py padding-counted", "metric-differs", "metric", 5),
     faulty("classifier.py --fault stop-on-rank-0", "ranks-diverge", "control", 8),
     faulty("classifier.py --fault barrier-on-rank-1", "ranks-diverge", "control", 8),
     faulty("classifier.py --samples 993 --fault uneven-shards --epochs 2", "ranks-diverge", "control", 22),

@@ -5,35 +5,20 @@ from pathlib import Path
 
 from corpus.cases import Case
 
-from instep.procedures.steps import check_steps
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
-
 SCRIPT = Path(__file__).parents[1] / "keras" / "scripts" / "train.py"
-ON_TENSORFLOW = "import tensorflow, keras, tf_keras"
-ON_TORCH = "import os, sys; os.environ['KERAS_BACKEND'] = 'torch'; sys.modules['tensorflow'] = None; import keras"
-
-
-def setup(switches, ranks, **more):
-    return Setup(script=SCRIPT, args=tuple(switches.split()), cwd=SCRIPT.parent, ranks=ranks, timeout=900, **more)
 
 
 @dataclass(frozen=True)
 class KerasCase(Case):
     says: str = ""  # a part of a message or hint
-    always: bool = False  # CI runs it; the others are left to the exhaustive run
 
     @property
-    def imports(self):
-        return ON_TORCH if "torch" in self.command.split() else ON_TENSORFLOW
-
-    def run(self, allocation, folder):
-        bench = Bench(allocation, CaseFolder(folder))
-        return check_steps(bench, setup(self.command, self.ranks), setup(self.command, 1), steps=self.steps)
+    def words(self):
+        return [SCRIPT, *self.command.split()]
 
     def mistakes(self, result):
-        text = " ".join([*(f"{finding.message} {finding.hint}" for finding in result.findings), *result.details])
+        findings = (f"{finding['message']} {finding['hint']}" for finding in result["findings"])
+        text = " ".join([*findings, *result["checks"][0]["details"]])
         return super().mistakes(result) + [f"doesn't say {self.says!r}"] * (self.says not in text)
 
 

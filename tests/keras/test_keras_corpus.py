@@ -9,6 +9,6 @@ from corpus.keras_cases import CASES
         for case in CASES
     ],
 )
-def test_a_fault_is_named_and_a_healthy_script_passes(case, warm, tmp_path):
-    result = case.run(warm(case.imports), tmp_path)
-    assert not case.mistakes(result), (result.summary, result.findings, result.log)
+def test_a_fault_is_named_and_a_healthy_script_passes(case, tmp_path):
+    result = case.run(tmp_path)
+    assert not case.mistakes(result), result["printed"]

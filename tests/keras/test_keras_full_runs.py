@@ -4,19 +4,26 @@ import sys
 from dataclasses import replace
 
 import pytest
-from corpus.keras_cases import ON_TENSORFLOW, ON_TORCH, setup
+from corpus.keras_cases import SCRIPT
 
+from instep.engines.local import LocalEngine
 from instep.histories.training import history_of
 from instep.procedures.pairs import differs_by_design, train_reference
 from instep.procedures.training import Bench
+from instep.setups import Setup
 from instep.store import CaseFolder
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @pytest.fixture
-def bench(warm, tmp_path):
-    return lambda imports=ON_TENSORFLOW: Bench(warm(imports), CaseFolder(tmp_path))
+def bench(tmp_path):
+    with LocalEngine().provision(4, cpu=True) as allocation:
+        yield Bench(allocation, CaseFolder(tmp_path))
+
+
+def setup(switches, ranks, **more):
+    return Setup(script=SCRIPT, args=tuple(switches.split()), cwd=SCRIPT.parent, ranks=ranks, timeout=900, **more)
 
 
 def curve(training, metric):
@@ -34,7 +41,6 @@ def curve(training, metric):
     ],
 )
 def test_the_reference_follows_the_candidate(bench, switches, framework):
-    bench = bench(ON_TORCH if "torch" in switches else ON_TENSORFLOW)
     candidate = bench.train("candidate", setup(switches, 2))
     assert candidate.status == "finished", candidate.log
     reference = train_reference(bench, setup(switches, 1), candidate)
@@ -54,7 +60,7 @@ def test_the_reference_follows_the_candidate(bench, switches, framework):
 
 @slow
 def test_a_budget_ends_the_run_and_what_differs_by_design_is_known(bench):
-    candidate = bench().train("candidate", setup("dropout batchnorm twice", 2, max_steps=35))
+    candidate = bench.train("candidate", setup("dropout batchnorm twice", 2, max_steps=35))
     assert candidate.status == "budget", candidate.log
     assert [[step.step for step in trace.steps] for trace in candidate.traces] == [list(range(35))] * 2
     alone = replace(candidate)
@@ -64,13 +70,12 @@ def test_a_budget_ends_the_run_and_what_differs_by_design_is_known(bench):
 
 @exhaustive
 def test_steps_under_xla_are_timed(bench):
-    training = bench().train("candidate", setup("xla no-strategy", 1))
+    training = bench.train("candidate", setup("xla no-strategy", 1))
     assert [step.samples for step in training.traces[0].steps] == [24] * 30
     assert len(curve(training, "loss")) == 3
 
 
 @slow
-@pytest.mark.usefixtures("warm")
 def test_the_command_works_out_the_strategy_and_imports_tensorflow_once_a_side(tmp_path, instep_home):
     command = [sys.executable, "-m", "instep", "check", "--cpu", "--json", "result.json"]
     done = subprocess.run([*command, setup("", 2).script, "clipnorm"], cwd=tmp_path, capture_output=True, text=True)
@@ -80,7 +85,6 @@ def test_the_command_works_out_the_strategy_and_imports_tensorflow_once_a_side(t
 
 
 @exhaustive
-@pytest.mark.usefixtures("warm")
 def test_the_ready_suite_passes_with_no_surprise(tmp_path):
     command = [sys.executable, "-m", "instep", "run", "keras", "--json", "result.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -1,8 +1,8 @@
 from pathlib import Path
 
 import pytest
-from corpus.warm import warm_allocation
 
+from instep.engines.local import LocalEngine
 from instep.procedures.restarts import check_reload, check_resume
 from instep.procedures.training import Bench
 from instep.render.terminal import as_text
@@ -11,10 +11,10 @@ from instep.setups import Setup
 from instep.store import CaseFolder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def allocation():
-    with warm_allocation() as warm:
-        yield warm
+    with LocalEngine().provision(4, cpu=True) as held:
+        yield held
 
 
 @pytest.fixture

@@ -1,18 +1,8 @@
 import pytest
 from corpus import keras_cases
 from corpus.cases import CASES
-from corpus.warm import warm_allocation
 
 from instep.checks.causes import CAUSES
-from instep.engines.local import LocalEngine
-
-IN_CI_THOUGH_COLD = (
-    "with_accelerate.py sharded-twice x2",
-    "spawned.py x2",
-    "with_lightning.py local x2",
-    "with_accelerate.py x2",
-    "with_trainer.py lora x2",
-)
 
 
 def causes_of(case):
@@ -20,30 +10,19 @@ def causes_of(case):
 
 
 def tiered():
-    """By default, the first quick case of each cause. In CI, every quick case and one of each library."""
+    """CI runs the first case of each cause, and one of each library."""
     seen = set()
     for case in CASES:
-        if case.cold:
-            marks = [pytest.mark.slow if case.id in IN_CI_THOUGH_COLD else pytest.mark.exhaustive]
-        else:
-            marks = [] if causes_of(case) - seen else [pytest.mark.slow]
-            seen |= causes_of(case)
-        yield pytest.param(case, id=case.id, marks=marks)
-
-
-@pytest.fixture(scope="module")
-def warm():
-    with warm_allocation() as allocation:
-        yield allocation
+        in_ci = case.always or causes_of(case) - seen
+        seen |= causes_of(case)
+        yield pytest.param(case, id=case.id, marks=pytest.mark.slow if in_ci else pytest.mark.exhaustive)
 
 
 def test_the_corpus_has_every_cause():
     assert set(CAUSES) <= set().union(*map(causes_of, [*CASES, *keras_cases.CASES]))
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")  # NumPy's would stand above the report
 @pytest.mark.parametrize("case", list(tiered()))
-def test_a_script_gets_its_verdict_cause_stage_and_first_step(case, warm, tmp_path):
-    with LocalEngine().provision(4, cpu=True) as cold:
-        result = case.run(cold if case.cold else warm, tmp_path)
-    assert case.mistakes(result) == [], result
+def test_a_script_gets_its_verdict_cause_stage_and_first_step(case, tmp_path):
+    result = case.run(tmp_path)
+    assert case.mistakes(result) == [], result["printed"]
