@@ -13,14 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
-from instep.checks.steps.comparison import compare
-from instep.checks.steps.sides import Side
-from instep.engines.local import LocalEngine
-from instep.probe.plan import Plan
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
-from instep.trace import BUCKETS, Header, RankTrace, Step, pack
+from instep.launch.engines.local import LocalEngine
+from instep.launch.training import Runner
+from instep.records.plan import Plan
+from instep.records.setups import Setup
+from instep.records.store import CaseFolder
+from instep.records.trace import BUCKETS, Header, RankTrace, Step, pack
+from instep.stepcheck.comparison import compare
+from instep.stepcheck.sides import Side
 
 WORKLOAD = Path(__file__).with_name("workload.py").absolute()
 PROGRAMS = Path(sys.executable).parent
@@ -58,7 +58,7 @@ def one_rank(plan, env, *args):
         return subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | env).stdout
     with LocalEngine().provision(1, cpu=True) as allocation, tempfile.TemporaryDirectory() as folder:
         setup = Setup(script=WORKLOAD, args=args, cwd=WORKLOAD.parent, ranks=1, env=env)
-        return Bench(allocation, CaseFolder(Path(folder))).train("probed", setup, plan).files.log(0).read_text()
+        return Runner(allocation, CaseFolder(Path(folder))).train("probed", setup, plan).files.log(0).read_text()
 
 
 def steps_in_turn(plan, steps=300):

@@ -15,10 +15,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from instep import read_history, store
-from instep.baselines.measured import Measured
-from instep.baselines.trends import as_checks, load_trends
+from instep import read_history
 from instep.histories.events import checksums
+from instep.records import store
+from instep.runs.measured import Measured
+from instep.runs.trends import as_checks, load_trends
 
 T = TypeVar("T")
 

@@ -23,17 +23,17 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
-from instep.checks.full_options import FullOptions
-from instep.checks.limits import SpeedLimits
-from instep.checks.speed import check_speed
-from instep.engines import hardware
+from instep.gates.full_options import FullOptions
+from instep.gates.full_runs import train_full
+from instep.gates.limits import SpeedLimits
+from instep.gates.speed import check_speed
+from instep.launch.engines import hardware
+from instep.launch.training import Runner
 from instep.probe import recorder, start
-from instep.probe.layout import TrainingFolder
-from instep.probe.plan import PLAN_VARIABLE, Plan
-from instep.procedures.full import train_full
-from instep.procedures.training import Bench
-from instep.setups import Devices, Setup, Training
-from instep.store import CaseFolder
+from instep.records.folders import TrainingFolder
+from instep.records.plan import PLAN_VARIABLE, Plan
+from instep.records.setups import Devices, Setup, Training
+from instep.records.store import CaseFolder
 
 LIMIT = 0.1
 SLOWDOWN = 0.25
@@ -108,7 +108,7 @@ def comparison(forker: Forker, slowdown: float) -> dict[str, Any]:
             devices, seconds = Devices("cpu", "gloo", ("",)), time.monotonic() - began
             return Training(setup=setup, files=files, devices=devices, status="finished", seconds=seconds)
 
-        runs = train_full(Bench(None, folder), setup, setup, FullOptions(speed=limits), forked)  # type: ignore[arg-type]
+        runs = train_full(Runner(None, folder), setup, setup, FullOptions(speed=limits), forked)  # type: ignore[arg-type]
     ours, theirs = runs.candidate.timings, runs.reference.timings
     return {
         "slowdown": slowdown,

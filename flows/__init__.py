@@ -1,7 +1,3 @@
 """Prefect flows: the order of the work."""
 
-import os
-
-# Prefect reads these as it is imported, and its telemetry is off only with both.
-os.environ.setdefault("DO_NOT_TRACK", "1")
-os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+import instep.tasks  # noqa: F401  turns telemetry off before Prefect is imported

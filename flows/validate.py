@@ -8,10 +8,10 @@ from prefect import State, flow
 from prefect.runtime import flow_run
 from prefect.states import Completed, Crashed, Failed
 
+from instep.cases.run import Run, ready_suite
 from instep.errors import InputError
-from instep.procedures.runs import Run, ready_suite
+from instep.records.results import Result, Verdict
 from instep.render.words import tally
-from instep.results import Result, Verdict
 from instep.suite.cases import Case
 from instep.tasks import cases as case_tasks
 from instep.tasks import publish

@@ -10,14 +10,14 @@ from prefect.blocks.system import Secret
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, Failed
 
+from instep.cases.attempts import Phase, Site, not_started, run_case
+from instep.cases.outcomes import Outcome
+from instep.cases.run import Run
 from instep.errors import MachineError
-from instep.procedures.cases import Phase, Site, not_started, run_case
-from instep.procedures.outcomes import Outcome
-from instep.procedures.runs import Run
-from instep.procedures.secrets import conceal
+from instep.launch.secrets import conceal
+from instep.records.results import CheckResult, Verdict
+from instep.records.setups import Training
 from instep.render.words import printable
-from instep.results import CheckResult, Verdict
-from instep.setups import Training
 from instep.suite.cases import Case
 from instep.tasks.progress import say
 

@@ -13,18 +13,18 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.blocks.core import Block
 from prefect.runtime import deployment, flow_run
 
-from instep import store
-from instep.baselines.trends import trend_checks
-from instep.probe.layout import write_whole
-from instep.procedures import past
-from instep.procedures.outcomes import Outcome
-from instep.procedures.runs import Run
+from instep.cases.outcomes import Outcome
+from instep.cases.run import Run
+from instep.records import store
+from instep.records.folders import write_whole
+from instep.records.results import CheckResult, Result
 from instep.render import markdown
 from instep.render.html import as_html
 from instep.render.junit import as_junit
 from instep.render.notice import Notice, notice_of
 from instep.render.words import gist, label, printable, tally
-from instep.results import CheckResult, Result
+from instep.runs import past
+from instep.runs.trends import trend_checks
 from instep.tasks.cases import as_task
 from instep.tasks.progress import say
 

@@ -9,14 +9,14 @@ import uuid
 import psutil
 import pytest
 
-from instep.engines import hardware
-from instep.engines.local import LocalEngine
 from instep.errors import MachineError
-from instep.probe.plan import Plan
-from instep.procedures import launch
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
+from instep.launch import environment
+from instep.launch.engines import hardware
+from instep.launch.engines.local import LocalEngine
+from instep.launch.training import Runner
+from instep.records.plan import Plan
+from instep.records.setups import Setup
+from instep.records.store import CaseFolder
 
 # Each rank leaves a daemon behind, in a session of its own.
 LINGERS = """
@@ -54,7 +54,7 @@ def three_gpus(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("instep.engines.local._GPU_LOCKS", tmp_path)
+    monkeypatch.setattr("instep.launch.engines.local._GPU_LOCKS", tmp_path)
     return ids
 
 
@@ -99,7 +99,7 @@ def test_each_rank_gets_torchruns_environment_and_its_own_gpu(three_gpus, tmp_pa
     (tmp_path / "train.py").write_text(f"import os, sys; print(*map(os.environ.get, {names}), *sys.argv[1:])")
     setup = Setup(script=tmp_path / "train.py", args=("{ranks}", "$HOME;x"), cwd=tmp_path, ranks=2)
     with LocalEngine().provision(2) as allocation:
-        training = Bench(allocation, CaseFolder(tmp_path)).train("candidate", setup)
+        training = Runner(allocation, CaseFolder(tmp_path)).train("candidate", setup)
     assert training.devices.backend == "nccl"
     assert [training.files.log(rank).read_text() for rank in (0, 1)] == [
         "0 0 2 0,1 2 $HOME;x\n",
@@ -121,7 +121,7 @@ def test_only_the_step_checks_reference_takes_over_the_idle_cores(tmp_path, monk
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     setup = Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=ranks)
     with LocalEngine().provision(4, cpu=True) as allocation:
-        processes = launch.processes(setup, Plan(folder=str(tmp_path), **plan), allocation)
+        processes = environment.processes(setup, Plan(folder=str(tmp_path), **plan), allocation)
     assert [process.env["OMP_NUM_THREADS"] for process in processes] == [threads] * ranks
 
 
@@ -136,7 +136,7 @@ def test_torchs_race_at_shutdown_does_not_replace_the_scripts_status(tmp_path, l
     setup = Setup(**(command if launcher else {"script": tmp_path / "train.py"}), args=(code,), cwd=tmp_path, ranks=2)
     with LocalEngine().provision(2, cpu=True) as allocation:
         for attempt in range(3):
-            training = Bench(allocation, CaseFolder(tmp_path)).train(f"attempt-{attempt}", setup)
+            training = Runner(allocation, CaseFolder(tmp_path)).train(f"attempt-{attempt}", setup)
             assert (training.status, "SIGABRT" in training.message) == (status, False), training.log
 
 
@@ -154,7 +154,7 @@ def test_a_timeout_leaves_no_process(tmp_path):
     (tmp_path / "train.py").write_text(LINGERS)
     with LocalEngine().provision(2, cpu=True) as allocation:
         setup = Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=2, timeout=0.1)
-        with Bench(allocation, CaseFolder(tmp_path)).start("candidate", setup) as running:
+        with Runner(allocation, CaseFolder(tmp_path)).start("candidate", setup) as running:
             ids = started_processes(tmp_path)
             training = running.wait()
     assert (training.status, "timeout of 0.1 s" in training.message) == ("timeout", True)

@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 from suite_kit import processes_with, quick, write_suite
 
-from instep.engines.local import LocalEngine
+from instep.cases import attempts
+from instep.cases.attempts import Site, run_case
 from instep.errors import MachineError
-from instep.procedures import cases
-from instep.procedures.cases import Site, run_case
+from instep.launch.engines.local import LocalEngine
+from instep.records.results import Result
+from instep.records.store import CaseFolder
 from instep.render.terminal import as_text
-from instep.results import Result
-from instep.store import CaseFolder
 from instep.suite.load import load_suite
 
 PAIR = "script: train.py, ranks: 2, history: log.csv, timeout: 600"
@@ -154,7 +154,7 @@ LOST = MachineError("The node was lost.", passing=True)
     ],
 )
 def test_a_broken_machine_is_tried_again_and_a_failed_check_never(run, monkeypatch, errors, score, verdict, calls):
-    monkeypatch.setattr(cases, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(attempts, "RETRY_SECONDS", (0, 0))
     engine = Unreliable(*errors)
     outcome = run(quick("case", score), Site(engine=engine))
     assert (outcome.verdict, engine.calls, len(outcome.remarks)) == (verdict, calls, calls - 1)

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 from suite_kit import quick, write_suite
 
-from instep.engines import hardware
-from instep.procedures import past, runs
-from instep.procedures.outcomes import Outcome
-from instep.procedures.runs import Run
+from instep.cases import run as suite_run
+from instep.cases.outcomes import Outcome
+from instep.cases.run import Run
+from instep.launch.engines import hardware
+from instep.records.results import CheckResult, Curve, Verdict
 from instep.render.notice import notice_of
 from instep.render.words import news
-from instep.results import CheckResult, Curve, Verdict
+from instep.runs import past
 from instep.suite.load import load_suite
 from instep.suite.models import Schedule
 
@@ -105,7 +106,7 @@ def test_a_failure_and_a_recovery_send_a_notice_and_a_quiet_night_none(path):
 
 
 def test_a_missed_night_is_measured_from_the_schedules_longest_gap():
-    from instep.flows.deploy import longest_gap
+    from instep.server.deploy import longest_gap
 
     assert longest_gap(Schedule(cron="0 2 * * 1-5")) == timedelta(days=3)
     assert longest_gap(Schedule(cron="0 4 * * *", timezone="Europe/Berlin")) == timedelta(hours=25)
@@ -125,7 +126,7 @@ def test_pruning_keeps_results_and_figures_and_spares_what_is_new_in_use_or_a_ba
 
 @pytest.mark.parametrize(("gpus", "cores", "width"), [(0, 2, 1), (0, 8, 4), (4, 2, 4), (1, 4, 2)])
 def test_cases_run_side_by_side_as_devices_allow_and_timed_ones_alone(tmp_path, monkeypatch, gpus, cores, width):
-    monkeypatch.setattr(runs, "count_gpus", lambda: gpus)
+    monkeypatch.setattr(suite_run, "count_gpus", lambda: gpus)
     monkeypatch.setattr(hardware, "cores", lambda: cores)
     timed = "name: t, script: train.py, checks: {speed: {min_throughput: 1}}"
     batches = Run(load_suite(write_suite(tmp_path, timed, quick("a", 1), OTHER)), "m").batches()

@@ -1,8 +1,8 @@
 import pytest
 
-from instep.procedures.verdicts import apply_expected_failure, explain_parity
+from instep.cases.verdicts import apply_expected_failure, explain_parity
+from instep.records.results import CheckResult, Finding, Verdict
 from instep.render.words import label
-from instep.results import CheckResult, Finding, Verdict
 from instep.suite.models import ExpectedFailure
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from instep import InputError, read_history
+from instep.cases.attempts import run_case
+from instep.cases.run import Run, ready_suite
 from instep.cli import main
-from instep.procedures import past
-from instep.procedures.cases import run_case
-from instep.procedures.runs import Run, ready_suite
+from instep.runs import past
 
 SCRIPT = Path(__file__).parent / "scripts" / "train.py"
 CURVES = "accuracy: {val_accuracy: {margin: 0.02, from_epoch: 1}, loss: {margin: 0.1, from_epoch: 1}}"

@@ -8,13 +8,12 @@ import pytest
 from pydantic import TypeAdapter
 
 from instep import read_history
-from instep.checks import limits
-from instep.checks.full_options import FullOptions
-from instep.engines.local import LocalEngine
-from instep.procedures import full
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
+from instep.gates import full_runs, limits
+from instep.gates.full_options import FullOptions
+from instep.launch.engines.local import LocalEngine
+from instep.launch.training import Runner
+from instep.records.setups import Setup
+from instep.records.store import CaseFolder
 
 SCRIPT = Path(__file__).parent / "scripts" / "train.py"
 TYPES = {
@@ -36,15 +35,15 @@ def train(folder, ours=(), theirs=(), *, ranks=2, **given):
     candidate = Setup(script=folder / "train.py", args=ours, cwd=folder, ranks=ranks, timeout=300)
     reference = None if theirs is None else replace(candidate, args=theirs, ranks=1)
     with LocalEngine().provision(ranks, cpu=True) as allocation:
-        bench = Bench(allocation, CaseFolder(folder / "case"))
-        return full.train_full(bench, candidate, reference, options(folder, **given))
+        runner = Runner(allocation, CaseFolder(folder / "case"))
+        return full_runs.train_full(runner, candidate, reference, options(folder, **given))
 
 
 def judge(runs, check, **given):
     """Judges the same trainings by other options."""
     asked = options(runs.options.folder, **given) if given else runs.options
     runs = replace(runs, options=asked, gate=full.Gate.of(asked))
-    return full.judge(full.collect(runs, CaseFolder(asked.folder / "case")), check)
+    return full_runs.judge(full_runs.collect(runs, CaseFolder(asked.folder / "case")), check)
 
 
 def causes(result):

@@ -8,14 +8,14 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from instep import InputError
-from instep.checks import limits
-from instep.checks.accuracy import check_accuracy
-from instep.checks.full_options import FullOptions
-from instep.checks.limits import AccuracyLimit, SpeedLimits, Tolerance
-from instep.checks.parity import check_parity
-from instep.checks.speed import Accepted, check_speed, is_unclear
-from instep.checks.timing import Timing
 from instep.cli import main
+from instep.gates import limits
+from instep.gates.accuracy import check_accuracy
+from instep.gates.full_options import FullOptions
+from instep.gates.limits import AccuracyLimit, SpeedLimits, Tolerance
+from instep.gates.parity import check_parity
+from instep.gates.speed import Accepted, check_speed, is_unclear
+from instep.gates.timing import Timing
 from instep.histories.names import better_way, measures_machine
 from instep.histories.tracks import Counterpart, Track
 

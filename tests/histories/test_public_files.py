@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 from instep import InputError, read_history
-from instep.baselines.changes import level_changes
 from instep.cli import main
+from instep.runs.changes import level_changes
 
 FILES = Path(__file__).parents[3] / "shared" / "histories"
 pytestmark = pytest.mark.skipif(not FILES.is_dir(), reason="the public histories are not beside the checkout")

@@ -3,12 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from instep import store
-from instep.baselines.changes import level_changes
-from instep.baselines.measured import Measured
-from instep.baselines.trends import trend_checks
 from instep.cli import main
+from instep.records import store
 from instep.render.trends import as_markdown
+from instep.runs.changes import level_changes
+from instep.runs.measured import Measured
+from instep.runs.trends import trend_checks
 
 
 @pytest.mark.parametrize(

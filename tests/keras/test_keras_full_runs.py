@@ -6,20 +6,20 @@ from dataclasses import replace
 import pytest
 from corpus.keras_cases import SCRIPT
 
-from instep.engines.local import LocalEngine
 from instep.histories.training import history_of
-from instep.procedures.pairs import differs_by_design, train_reference
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
+from instep.launch.engines.local import LocalEngine
+from instep.launch.pairs import differs_by_design, train_reference
+from instep.launch.training import Runner
+from instep.records.setups import Setup
+from instep.records.store import CaseFolder
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @pytest.fixture
-def bench(tmp_path):
+def runner(tmp_path):
     with LocalEngine().provision(4, cpu=True) as allocation:
-        yield Bench(allocation, CaseFolder(tmp_path))
+        yield Runner(allocation, CaseFolder(tmp_path))
 
 
 def setup(switches, ranks, **more):
@@ -40,10 +40,10 @@ def curve(training, metric):
         pytest.param("torch schedule", "keras", marks=exhaustive),
     ],
 )
-def test_the_reference_follows_the_candidate(bench, switches, framework):
-    candidate = bench.train("candidate", setup(switches, 2))
+def test_the_reference_follows_the_candidate(runner, switches, framework):
+    candidate = runner.train("candidate", setup(switches, 2))
     assert candidate.status == "finished", candidate.log
-    reference = train_reference(bench, setup(switches, 1), candidate)
+    reference = train_reference(runner, setup(switches, 1), candidate)
     assert [(trace.header.rank, trace.header.framework) for trace in candidate.traces] == [
         (0, framework),
         (1, framework),
@@ -59,8 +59,8 @@ def test_the_reference_follows_the_candidate(bench, switches, framework):
 
 
 @slow
-def test_a_budget_ends_the_run_and_what_differs_by_design_is_known(bench):
-    candidate = bench.train("candidate", setup("dropout batchnorm twice", 2, max_steps=35))
+def test_a_budget_ends_the_run_and_what_differs_by_design_is_known(runner):
+    candidate = runner.train("candidate", setup("dropout batchnorm twice", 2, max_steps=35))
     assert candidate.status == "budget", candidate.log
     assert [[step.step for step in trace.steps] for trace in candidate.traces] == [list(range(35))] * 2
     alone = replace(candidate)
@@ -69,8 +69,8 @@ def test_a_budget_ends_the_run_and_what_differs_by_design_is_known(bench):
 
 
 @exhaustive
-def test_steps_under_xla_are_timed(bench):
-    training = bench.train("candidate", setup("xla no-strategy", 1))
+def test_steps_under_xla_are_timed(runner):
+    training = runner.train("candidate", setup("xla no-strategy", 1))
     assert [step.samples for step in training.traces[0].steps] == [24] * 30
     assert len(curve(training, "loss")) == 3
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep.checks.steps.sides import unpack
+from instep.launch.training import broken
 from instep.probe.keras import tensors
 from instep.probe.keras.samples import Batch
-from instep.probe.plan import Plan
-from instep.procedures.training import broken
-from instep.setups import Devices, Setup, Training
-from instep.trace import Header, RankTrace, Step
+from instep.records.plan import Plan
+from instep.records.setups import Devices, Setup, Training
+from instep.records.trace import Header, RankTrace, Step
+from instep.stepcheck.sides import unpack
 
 
 def sketch(array):

@@ -3,15 +3,15 @@
 import pytest
 from pydantic import ValidationError
 
-from instep.checks.outputs.conditions import check_all_ranks
-from instep.checks.outputs.options import Compared, Condition, OutputRule
-from instep.checks.outputs.printed import shown
-from instep.checks.outputs.text import first_difference
+from instep.cases.attempts import run_case
 from instep.errors import InputError
-from instep.procedures.cases import run_case
-from instep.store import CaseFolder
+from instep.gates.outputs.conditions import check_all_ranks
+from instep.gates.outputs.options import Compared, Condition, OutputRule
+from instep.gates.outputs.printed import shown
+from instep.gates.outputs.text import first_difference
+from instep.records.store import CaseFolder
+from instep.records.trace import Header, Logged, RankTrace
 from instep.suite.load import load_suite
-from instep.trace import Header, Logged, RankTrace
 
 SCRIPT = """
 import os

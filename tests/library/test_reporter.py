@@ -10,7 +10,7 @@ import torch
 from instep import Reporter, get_current_reporter, report, report_scope
 from instep.library import history
 from instep.probe import recorder
-from instep.probe.plan import Plan
+from instep.records.plan import Plan
 
 
 def test_without_a_reporter_nothing_happens():

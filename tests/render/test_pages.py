@@ -5,12 +5,12 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from instep.records.results import CheckResult, Curve, Figure, Finding, GapMap, Result, Verdict
 from instep.render.html import as_html
 from instep.render.junit import as_junit
 from instep.render.markdown import case_page, trends_page
 from instep.render.notice import notice_of
 from instep.render.plots import MAX_POINTS, _thinned
-from instep.results import CheckResult, Curve, Figure, Finding, GapMap, Result, Verdict
 
 ODD = r"a|b <b>x</b> *y* [z](u) `c` $\oops{$ &amp; <!channel>"
 

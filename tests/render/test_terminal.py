@@ -1,8 +1,8 @@
 import io
 import sys
 
+from instep.records.results import CheckResult, Figure, Finding, Result, Verdict
 from instep.render.terminal import as_text, show
-from instep.results import CheckResult, Figure, Finding, Result, Verdict
 
 
 def test_a_failure_reads_as_a_headline_then_its_explanation():

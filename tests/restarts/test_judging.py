@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from instep.checks.reload import judge_reload
-from instep.checks.resume import judge_restart
+from instep.gates.reload import judge_reload
+from instep.gates.resume import judge_restart
 from instep.probe.checkpoints import Prediction, Turn
 from instep.probe.torch.restarts import contents
 

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import pytest
 
-from instep.engines.local import LocalEngine
-from instep.procedures.restarts import check_reload, check_resume
-from instep.procedures.training import Bench
+from instep.gates.restarts import check_reload, check_resume
+from instep.launch.engines.local import LocalEngine
+from instep.launch.training import Runner
+from instep.records.results import Result
+from instep.records.setups import Setup
+from instep.records.store import CaseFolder
 from instep.render.terminal import as_text
-from instep.results import Result
-from instep.setups import Setup
-from instep.store import CaseFolder
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def run(tmp_path, allocation):
         setup = Setup(
             script=Path(__file__).with_name(script), args=tuple(words.split()), cwd=cwd, ranks=ranks, timeout=300
         )
-        result = check(Bench(allocation, CaseFolder(tmp_path / "case")), setup, **options)
+        result = check(Runner(allocation, CaseFolder(tmp_path / "case")), setup, **options)
         print(as_text(Result(checks=[result])))
         assert not list(cwd.iterdir())
         return " ".join([result.verdict, *(finding.cause for finding in result.findings)])

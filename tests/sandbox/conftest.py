@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from instep.engines.local import LocalEngine
+from instep.launch.engines.local import LocalEngine
+from instep.launch.training import Runner
 from instep.probe import boot
-from instep.probe.plan import Plan
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
-from instep.trace import read_rank
+from instep.records.plan import Plan
+from instep.records.setups import Setup
+from instep.records.store import CaseFolder
+from instep.records.trace import read_rank
 
 # test_writes.py needs the standard library alone, so it can be tried under any version that users train with.
 PYTHON = os.environ.get("INSTEP_TEST_PYTHON", sys.executable)
@@ -92,7 +92,7 @@ def train(tmp_path):
         script.write_text(textwrap.dedent(code))
         with LocalEngine().provision(ranks, cpu=True) as allocation:
             setup = Setup(script=script, cwd=tmp_path, ranks=ranks, timeout=900, **options)
-            return Bench(allocation, CaseFolder(tmp_path / "case")).train("candidate", setup)
+            return Runner(allocation, CaseFolder(tmp_path / "case")).train("candidate", setup)
 
     return run
 

@@ -5,8 +5,8 @@ import pytest
 
 from instep.cli import main
 from instep.errors import MachineError
-from instep.procedures.preflight import framework_of, judge
-from instep.setups import Setup
+from instep.launch.preflight import framework_of, judge
+from instep.records.setups import Setup
 
 
 def proofs(**changes):

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from instep.engines.local import LocalEngine
+from instep.launch.engines.local import LocalEngine
+from instep.launch.escapes import escaped_writes
+from instep.launch.training import Runner
 from instep.probe.sandbox.commands import guards
-from instep.procedures.escapes import escaped_writes
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
+from instep.records.setups import Setup
+from instep.records.store import CaseFolder
 
 
 @pytest.mark.parametrize("removals_forgotten", [False, True])
@@ -153,6 +153,6 @@ def test_a_write_that_can_not_be_caught_is_reported(project, escapes):
     line = 'rm -r results; python -c \'open("model", "w")\'' + "; echo new > log.txt" * escapes
     with LocalEngine().provision(1, cpu=True) as allocation:
         setup = Setup(command=("sh", "-c", line), cwd=project.root, ranks=1)
-        training = Bench(allocation, CaseFolder(project.base / "case")).train("candidate", setup)
+        training = Runner(allocation, CaseFolder(project.base / "case")).train("candidate", setup)
     assert training.ok and sorted(project.state()) == ["log.txt"] * escapes + ["results", "results/best.txt"]
     assert [line.rpartition(": ")[2] for line in escaped_writes(training)] == ["log.txt."] * escapes

@@ -8,12 +8,12 @@ import time
 import psutil
 import pytest
 
-from instep.engines.slurm import SlurmEngine
-from instep.engines.slurm_options import SlurmOptions
 from instep.errors import MachineError
-from instep.procedures.training import Bench
-from instep.setups import Setup
-from instep.store import CaseFolder
+from instep.launch.engines.slurm import SlurmEngine
+from instep.launch.engines.slurm_options import SlurmOptions
+from instep.launch.training import Runner
+from instep.records.setups import Setup
+from instep.records.store import CaseFolder
 
 pytestmark = pytest.mark.slow
 
@@ -57,13 +57,13 @@ print(json.dumps([os.environ[name] for name in {names}]))
     with provision(3, require_gpus=True, gpus_per_node=2, account="team", **options) as allocation:
         assert allocation.devices.describe() == "GPUs with nccl (Stand-in)"
         assert slurm("squeue", "-h", "-o", "%a|%k|%D") == "team|a b|2"
-        bench = Bench(allocation, CaseFolder(tmp_path / "case"))
+        runner = Runner(allocation, CaseFolder(tmp_path / "case"))
         for _ in range(2):
-            training = bench.train("candidate", script(tmp_path, code, 3, secrets={"TOKEN": "hunter2"}))
+            training = runner.train("candidate", script(tmp_path, code, 3, secrets={"TOKEN": "hunter2"}))
             assert training.ok, training.log
         assert not any(b"hunter2" in path.read_bytes() for path in instep_home.rglob("*") if path.is_file())
         with pytest.raises(MachineError, match="only on one node"):
-            bench.train("command", Setup(command=("true",), cwd=tmp_path, ranks=3))
+            runner.train("command", Setup(command=("true",), cwd=tmp_path, ranks=3))
     assert [json.loads(training.files.log(rank).read_text()) for rank in range(3)] == [
         ["n1", "0,1", "0", "0", "3", "yes"],
         ["n1", "0,1", "1", "1", "3", "yes"],
@@ -118,7 +118,7 @@ def test_nodes_that_do_not_see_the_run_folder_are_reported(slurm, instep_home):
 )
 def test_a_job_that_slurm_ends_is_no_fault_of_the_script(slurm, tmp_path, command, words, passing):
     with pytest.raises(MachineError, match=words) as raised, provision(nodes=2) as allocation:  # noqa: SIM117
-        with Bench(allocation, CaseFolder(tmp_path)).start("candidate", script(tmp_path, SLEEPER)) as running:
+        with Runner(allocation, CaseFolder(tmp_path)).start("candidate", script(tmp_path, SLEEPER)) as running:
             pids = eventually(lambda: sleepers(tmp_path))
             slurm(*command.format(job=allocation.job.id).split())
             running.wait()
@@ -135,11 +135,11 @@ def test_sigkill_leaves_no_job_and_no_rank(slurm, tmp_path, instep_home, queued)
     (tmp_path / "train.py").write_text(SLEEPER)
     code = f"""
 from pathlib import Path
-from instep.engines.slurm import SlurmEngine, SlurmOptions
-from instep.procedures.training import Bench, CaseFolder, Setup
+from instep.launch.engines.slurm import SlurmEngine, SlurmOptions
+from instep.launch.training import Runner, CaseFolder, Setup
 with SlurmEngine(SlurmOptions(nodes=2, sbatch={["--hold"] * queued})).provision(2) as allocation:
     setup = Setup(script=Path("train.py"), cwd=Path.cwd(), ranks=2)
-    Bench(allocation, CaseFolder(Path.cwd())).train("candidate", setup)
+    Runner(allocation, CaseFolder(Path.cwd())).train("candidate", setup)
 """
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as instep:
         try:

@@ -1,10 +1,10 @@
 import pytest
 from pydantic import ValidationError
 
-from instep.engines.slurm import SlurmEngine
-from instep.engines.slurm_mailbox import Key, seal
-from instep.engines.slurm_options import SlurmOptions
 from instep.errors import MachineError
+from instep.launch.engines.slurm import SlurmEngine
+from instep.launch.engines.slurm_mailbox import Key, seal
+from instep.launch.engines.slurm_options import SlurmOptions
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_a_hang_shows_the_line_of_each_rank(check):
 
 @pytest.mark.slow
 def test_a_slow_rank_is_no_hang(check, monkeypatch):
-    monkeypatch.setattr("instep.procedures.watch.HANG_SECONDS", 2)
+    monkeypatch.setattr("instep.launch.watch.HANG_SECONDS", 2)
     assert check(small(each_step="if rank == 1 and step == 1: time.sleep(6)"))[0] == 0
 
 
@@ -224,6 +224,6 @@ def test_accelerate_launch(check):
 
 
 def test_the_command_imports_no_framework_and_no_prefect():
-    code = "import sys, instep.cli.check, instep.procedures.steps; print(*sys.modules)"
+    code = "import sys, instep.cli.check, instep.stepcheck.experiments; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"torch", "tensorflow", "prefect", "pandas", "pydantic", "matplotlib"}.isdisjoint(loaded)

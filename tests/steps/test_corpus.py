@@ -2,7 +2,7 @@ import pytest
 from corpus import keras_cases
 from corpus.cases import CASES
 
-from instep.checks.causes import CAUSES
+from instep.stepcheck.causes import CAUSES
 
 
 def causes_of(case):

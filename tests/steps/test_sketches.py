@@ -4,10 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep.checks.steps.sides import unpack
-from instep.probe.plan import Plan
 from instep.probe.torch.pins import Pin
 from instep.probe.torch.sketches import WIDTH, Shard, Sketcher, sketch_all
+from instep.records.plan import Plan
+from instep.stepcheck.sides import unpack
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 

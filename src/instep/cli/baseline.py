@@ -28,8 +28,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _accept(options: argparse.Namespace) -> list[str]:
-    from instep.baselines.accept import accept, cases_of, find_run
-    from instep.checks.sheet import counted
+    from instep.records.numbers import counted
+    from instep.runs.accept import accept, cases_of, find_run
 
     found = find_run(options.given)
     cases = cases_of(found, options.case)
@@ -47,8 +47,8 @@ def _accept(options: argparse.Namespace) -> list[str]:
 
 
 def _export(options: argparse.Namespace) -> list[str]:
-    from instep.baselines.accept import cases_of, find_run, nvidia_curves, nvidia_throughput
-    from instep.probe.layout import write_whole
+    from instep.records.folders import write_whole
+    from instep.runs.accept import cases_of, find_run, nvidia_curves, nvidia_throughput
 
     if not (options.throughput or options.inference or options.curves):
         raise InputError("Say what to write, with --throughput, --inference or --curves.")

@@ -7,14 +7,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from instep import store
-from instep.checks.causes import check_allowed
-from instep.engines.local import LocalEngine, default_ranks
 from instep.errors import InputError
-from instep.procedures.launch import check_startable
+from instep.launch.engines.local import LocalEngine, default_ranks
+from instep.launch.environment import check_startable
+from instep.records import store
+from instep.records.results import Result
+from instep.records.setups import Setup
 from instep.render import terminal
-from instep.results import Result
-from instep.setups import Setup
+from instep.stepcheck.causes import check_allowed
 
 
 def positive(text: str) -> int:
@@ -54,14 +54,14 @@ def run(options: argparse.Namespace) -> int:
         check_startable(setup)
     if options.json and (options.json.is_dir() or not options.json.absolute().parent.is_dir()):
         raise InputError(f"Can't write {options.json}: name a file in a folder that exists.")
-    from instep.procedures.steps import check_steps
-    from instep.procedures.training import Bench
+    from instep.launch.training import Runner
+    from instep.stepcheck.experiments import check_steps
 
     folder = store.RunFolder.create("check")
     with LocalEngine().provision(max(candidate.ranks, reference.ranks), cpu=options.cpu) as allocation:
-        bench = Bench(allocation, folder.case("check"), progress=_show_progress)
+        runner = Runner(allocation, folder.case("check"), progress=_show_progress)
         check = check_steps(
-            bench, candidate, reference, steps=options.steps, strict=options.strict, allow=options.allow
+            runner, candidate, reference, steps=options.steps, strict=options.strict, allow=options.allow
         )
     _show_progress("")
     check.case = candidate.script.stem if candidate.script else candidate.title

@@ -39,13 +39,13 @@ def _count(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
-    from instep.checks.compare import Question, compare
-    from instep.checks.limits import Tolerance
+    from instep.gates.compare import Question, compare
+    from instep.gates.limits import Tolerance
     from instep.histories.frame import one_run
     from instep.histories.read import read_either_way
+    from instep.records.results import Result
+    from instep.records.store import write_result
     from instep.render.terminal import show
-    from instep.results import Result
-    from instep.store import write_result
 
     _check_usage(options)
     tolerance = Tolerance(

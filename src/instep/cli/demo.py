@@ -6,7 +6,7 @@ from pathlib import Path
 
 from instep import cli, configs
 from instep.errors import InputError
-from instep.results import Verdict
+from instep.records.results import Verdict
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

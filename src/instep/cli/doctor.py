@@ -7,10 +7,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from instep import __version__, store
+from instep import __version__
 from instep.errors import InputError, MachineError
-from instep.results import Verdict
-from instep.setups import Setup
+from instep.records import store
+from instep.records.results import Verdict
+from instep.records.setups import Setup
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from instep.engines.choice import engine_for
-    from instep.engines.local import default_ranks
-    from instep.procedures import preflight
-    from instep.procedures.training import Bench, check_startable
+    from instep.launch import preflight
+    from instep.launch.engines.choice import engine_for
+    from instep.launch.engines.local import default_ranks
+    from instep.launch.training import Runner, check_startable
     from instep.render.words import printable
     from instep.suite.load import load_suite
     from instep.suite.models import MAX_RANKS
@@ -52,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
         ranks = max(side.ranks for side in trials.values())
         with engine.provision(ranks, cpu=cpu, require_gpus=bool(suite and suite.settings.require_gpus)) as allocation:
             for (python, framework), side in trials.items():
-                lines = preflight.prove(Bench(allocation, folder.case("doctor")), side, framework)
+                lines = preflight.prove(Runner(allocation, folder.case("doctor")), side, framework)
                 print("", printable(python or sys.executable), *(f"  {printable(line)}" for line in lines), sep="\n")
                 verdict = Verdict.INCONCLUSIVE if preflight.NO_FRAMEWORK in lines else verdict
     except MachineError as error:

@@ -8,8 +8,8 @@ import shlex
 from pathlib import Path
 
 from instep.errors import InputError
-from instep.procedures.launch import check_startable
-from instep.setups import Setup
+from instep.launch.environment import check_startable
+from instep.records.setups import Setup
 
 _SUITE = """\
 name: {name}

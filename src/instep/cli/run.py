@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from instep.errors import InputError
-from instep.probe.layout import write_whole
-from instep.store import write_result
+from instep.records.folders import write_whole
+from instep.records.store import write_result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from instep.procedures.runs import ready_suite
+    from instep.cases.run import ready_suite
     from instep.render.junit import as_junit
     from instep.render.terminal import show
     from instep.render.words import printable
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     for path in filter(None, (options.json, options.junit, options.html)):
         _check_writable(path, inputs)
 
-    from instep.flows.session import run_here
+    from instep.server.local_run import run_here
 
     result = run_here(str(suite.path), options.case)
     show(result)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from instep.errors import InputError
 
 if TYPE_CHECKING:
-    from instep.baselines.trends import Trend
+    from instep.runs.trends import Trend
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,13 +22,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from instep import store
-    from instep.baselines.trends import LEAST_CHANGE, as_checks
     from instep.histories.frame import suggest
-    from instep.probe.layout import write_whole
+    from instep.records import store
+    from instep.records.folders import write_whole
+    from instep.records.results import Result
     from instep.render.trends import as_page, as_text
     from instep.render.words import printable
-    from instep.results import Result
+    from instep.runs.trends import LEAST_CHANGE, as_checks
 
     if options.last is not None and options.last < 1:
         raise InputError("--last counts runs, so it must be at least 1.")
@@ -57,10 +57,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _load(given: str, last: int | None) -> tuple[str, list["Trend"], bool]:
-    from instep import store
-    from instep.baselines.trends import load_trends, trends_of_history
     from instep.histories.frame import one_run
     from instep.histories.read import read_history
+    from instep.records import store
+    from instep.runs.trends import load_trends, trends_of_history
     from instep.suite.load import load_suite
 
     path = Path(given).expanduser()

@@ -16,13 +16,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from instep.procedures.runs import ready_suite
+    from instep.cases.run import ready_suite
 
     if not 0 <= options.port < 2**16:
         raise InputError(f"--port must be from 0 to 65535, not {options.port}.")
     suite = ready_suite(options.suite or ("suite.yaml" if os.path.isfile("suite.yaml") else "demo"))
 
-    from instep.flows import services
+    from instep.server import services
 
     # isort: split
     from httpx import HTTPError
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     from prefect.settings import get_current_settings
     from pydantic import ValidationError
 
-    from instep.flows.deploy import register
+    from instep.server.deploy import register
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)

@@ -17,7 +17,7 @@ def read_document(document: Any) -> pd.DataFrame:
         case {"metric_keys": list(), "metrics": dict()}:
             return nvidia.read(document)
         case {"instep": "baseline"}:
-            from instep.baselines.file import Baseline  # which is built on this package
+            from instep.histories.baseline_file import Baseline  # which is built on this package
 
             return Baseline.parse(document).as_history()
         case {"series": [{"raw": list()}, *_] as series}:

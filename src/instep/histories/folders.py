@@ -9,7 +9,7 @@ import pandas as pd
 
 from instep.histories import events, mlflow
 from instep.histories.frame import Series, Unreadable, joined, listed, tidy
-from instep.store import CaseFolder
+from instep.records.store import CaseFolder
 
 MAX_DEPTH = 6
 MAX_FILES = 100_000

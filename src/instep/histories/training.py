@@ -12,8 +12,8 @@ from instep.errors import InputError
 from instep.histories.folders import natural_order
 from instep.histories.frame import one_run
 from instep.histories.read import read_history
-from instep.setups import Training
-from instep.trace import RankTrace
+from instep.records.setups import Training
+from instep.records.trace import RankTrace
 
 PROBE, FILE = "probe", "file"
 LOSS, STEP_TIME, RATE = "loss", "step_time", "lr"

@@ -30,7 +30,7 @@ def add(name: str, value: Any) -> None:
     recorder = _recorder()
     if recorder is None or not is_numeric(value) or math.prod(getattr(value, "shape", ())) != 1:
         return
-    from instep.trace import Logged
+    from instep.records.trace import Logged
 
     record = Logged(
         str(name), math.nan, recorder.steps, "report", None, recorder.epoch, recorder.evaluated, recorder.collectives

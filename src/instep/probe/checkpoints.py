@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from instep.probe.layout import TrainingFolder
+from instep.records.folders import TrainingFolder
 
 Sketches = dict[str, list[float]]
 

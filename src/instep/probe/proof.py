@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from instep.probe import recorder
-from instep.probe.layout import write_whole
+from instep.records.folders import write_whole
 
 
 def _with_torch(gpu: bool) -> dict[str, Any]:

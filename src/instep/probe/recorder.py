@@ -12,10 +12,10 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any, NoReturn
 
-from instep.probe import frames, pulse, versions
-from instep.probe.layout import read_json, write_whole
-from instep.probe.plan import Plan
-from instep.trace import End, Fact, Header, Logged, Record, to_line
+from instep.probe import frames, heartbeat, versions
+from instep.records.folders import read_json, write_whole
+from instep.records.plan import Plan
+from instep.records.trace import End, Fact, Header, Logged, Record, to_line
 
 
 class Recorder:
@@ -52,7 +52,7 @@ class Recorder:
             self._file = self.files.trace(rank).open("a", encoding="utf-8")
             self._owner = os.getpid()
         self.rank, self.header = rank, header
-        pulse.start(self)
+        heartbeat.start(self)
         early, self._early = self._early, []
         self.write(header, *early)
         self.fact("budget", self.plan.steps)
@@ -115,7 +115,7 @@ class Recorder:
 
     def stop_at_budget(self) -> NoReturn:
         """Ends the script. The rank stays until all have come this far, or a peer's collective would break."""
-        self.end("budget", where=pulse.position(sys._getframe()))
+        self.end("budget", where=heartbeat.position(sys._getframe()))
         sys.stdout.flush()
         sys.stderr.flush()
         world = self.header.world if self.header else 1

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from instep.probe.hooks import when_imported, wrap
-from instep.probe.plan import Plan
+from instep.records.plan import Plan
 
 _seeders: dict[str, Callable[[int], Any]] = {}  # of the generators that the script has not seeded
 _process = os.getpid()

@@ -8,8 +8,8 @@ import os
 from instep.probe import loggers, recorder, seeds
 from instep.probe.hooks import when_imported
 from instep.probe.keras import install as keras
-from instep.probe.plan import PLAN_VARIABLE, Plan
 from instep.probe.sandbox import install as sandbox
+from instep.records.plan import PLAN_VARIABLE, Plan
 
 
 def start() -> None:

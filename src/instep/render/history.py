@@ -7,9 +7,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from instep.checks.sheet import counted, short, step_number
 from instep.histories.nvidia import cells_of
 from instep.histories.tracks import Track, tracks_of
+from instep.records.numbers import counted, short, step_number
 from instep.render.words import printable
 
 _BARS = "▁▂▃▄▅▆▇█"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import jinja2
 
+from instep.records.results import CheckResult, Result, Verdict
 from instep.render import words
 from instep.render.plots import plots_of
-from instep.results import CheckResult, Result, Verdict
 
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 

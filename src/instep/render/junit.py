@@ -3,9 +3,9 @@
 from itertools import groupby
 from xml.etree import ElementTree
 
+from instep.records.results import CheckResult, Result
 from instep.render.terminal import explain
 from instep.render.words import gist, label, printable
-from instep.results import CheckResult, Result
 
 # An undecided check is an error and not a skip, as CI would count a skip as success.
 _ELEMENTS = {"FAIL": "failure", "ERROR": "error", "INCONCLUSIVE": "error", "XFAIL": "skipped"}

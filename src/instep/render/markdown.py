@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from instep.records.results import CheckResult, worst
 from instep.render.plots import Plot, plots_of
 from instep.render.words import describe, in_order, label, printable
-from instep.results import CheckResult, worst
 
 MAX_PLOT_BYTES = 1_500_000  # in one page of trends
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from instep.records.results import Result, Verdict
 from instep.render.words import gist, news, printable, tally, title
-from instep.results import Result, Verdict
 
 MAX_CHECKS = 10
 

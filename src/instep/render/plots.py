@@ -12,8 +12,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from instep.records.results import CheckResult, Curve, GapMap
 from instep.render.words import printable
-from instep.results import CheckResult, Curve, GapMap
 
 MAX_METRICS = 6
 MAX_POINTS = 2000

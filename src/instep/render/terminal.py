@@ -3,8 +3,8 @@
 import os
 import sys
 
+from instep.records.results import CheckResult, Figure, Result
 from instep.render.words import describe, in_order, label, news, printable, tally, title
-from instep.results import CheckResult, Figure, Result
 
 _COLOURS = {"PASS": 32, "FAIL": 31, "ERROR": 35}
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from html import escape
 
-from instep.checks.sheet import short
+from instep.records.numbers import short
+from instep.records.results import CheckResult
 from instep.render import markdown
 from instep.render.history import aligned, sparkline
 from instep.render.plots import Plot, plots_of
 from instep.render.words import printable
-from instep.results import CheckResult
 
 MAX_PLOTS = 24  # in one artifact or page
 

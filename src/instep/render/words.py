@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from instep.results import CheckResult, Finding, Result
+from instep.records.results import CheckResult, Finding, Result
 
 # Escape sequences, other control characters and the marks that reverse text: all could rewrite what a reader sees.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")

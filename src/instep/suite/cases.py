@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from instep.checks.full_options import FullOptions
 from instep.errors import InputError
-from instep.setups import Setup
+from instep.gates.full_options import FullOptions
+from instep.records.setups import Setup
 from instep.suite.models import MAX_RANKS, CaseEntry, Checks, ExpectedFailure, Reference, Side
 
 MAX_CASES = 1000

@@ -35,7 +35,7 @@ class Document:
             place = place[:-1]
         return self.lines.get(place, 1)
 
-    def complain(self, place: Place, message: str) -> str:
+    def located(self, place: Place, message: str) -> str:
         return f"{self.path}, line {self.line(place)}: {message}"
 
     def _refuse(self, node: Node, message: str) -> InputError:

@@ -8,11 +8,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from instep import configs
-from instep.engines.local import default_ranks
 from instep.errors import InputError
+from instep.launch.engines.local import default_ranks
 from instep.suite.cases import MAX_CASES, Case, expand
-from instep.suite.complaints import explain, suggestion
 from instep.suite.document import read_document
+from instep.suite.mistakes import explain, suggestion
 from instep.suite.models import SuiteFile
 
 FORMAT = 1
@@ -60,7 +60,7 @@ def load_suite(suite: str | Path) -> Suite:
     except ValidationError as error:
         raise InputError(explain(error, SuiteFile, document)) from None
     if settings.require_gpus and settings.engine.cpu:
-        raise InputError(document.complain(("require_gpus",), "`require_gpus` contradicts the engine's `cpu`."))
+        raise InputError(document.located(("require_gpus",), "`require_gpus` contradicts the engine's `cpu`."))
     engine = settings.engine
     ranks = max(2, (engine.nodes or 1) * (engine.gpus_per_node or 1)) if engine.kind == "slurm" else default_ranks()
     cases: dict[str, Case] = {}
@@ -72,6 +72,6 @@ def load_suite(suite: str | Path) -> Suite:
             if len(cases) > MAX_CASES:
                 raise InputError(f"a suite may have {MAX_CASES:,} cases. Split it.")
         except InputError as error:
-            raise InputError(document.complain(("cases", index), str(error))) from None
+            raise InputError(document.located(("cases", index), str(error))) from None
     name = settings.name or (path.parent.name if path.name == FILE_NAME else path.stem)
     return Suite(name, path, settings, list(cases.values()))

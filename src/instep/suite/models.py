@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from instep.checks.causes import check_allowed
-from instep.checks.limits import Accuracy, BaselineFile, HistoryFile, Options, Parity, Positive, Seeds, SpeedLimits
-from instep.checks.outputs.options import Conditions, Files, OutputRule
-from instep.engines.slurm_options import SlurmOptions
+from instep.gates.limits import Accuracy, BaselineFile, HistoryFile, Options, Parity, Positive, Seeds, SpeedLimits
+from instep.gates.outputs.options import Conditions, Files, OutputRule
+from instep.launch.engines.slurm_options import SlurmOptions
+from instep.stepcheck.causes import check_allowed
 
 MAX_RANKS = 4096
 

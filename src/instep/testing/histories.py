@@ -7,15 +7,15 @@ from typing import Any
 import pandas as pd
 from pydantic import ValidationError
 
-from instep.checks.limits import ALL, Tolerance
-from instep.checks.parity import check_parity
 from instep.errors import InputError
+from instep.gates.limits import ALL, Tolerance
+from instep.gates.parity import check_parity
 from instep.histories.frame import COLUMNS, UNNAMED, Unreadable, one_run
 from instep.histories.read import read_history
 from instep.histories.records import from_records
 from instep.histories.tracks import Counterpart, Tracks, tracks_of
+from instep.records.results import Result, Verdict
 from instep.render.terminal import as_text
-from instep.results import Result, Verdict
 
 
 def assert_histories_close(

@@ -13,12 +13,12 @@ from typing import Any
 import cloudpickle
 import pytest
 
-from instep.engines.base import Job
-from instep.engines.local import LocalEngine
-from instep.probe.layout import TrainingFolder
-from instep.probe.plan import PLAN_VARIABLE, Plan
-from instep.procedures import launch
-from instep.setups import Setup
+from instep.launch import environment
+from instep.launch.engines.base import Job
+from instep.launch.engines.local import LocalEngine
+from instep.records.folders import TrainingFolder
+from instep.records.plan import PLAN_VARIABLE, Plan
+from instep.records.setups import Setup
 from instep.testing.plugin import Options
 
 # After one rank has failed, the time in which the others may still tell their own end.
@@ -41,7 +41,7 @@ def run_on_ranks(item: pytest.Function, options: Options) -> None:
         # A test is not a training: it runs without the probe.
         processes = [
             replace(process, env={**process.env, PLAN_VARIABLE: ""})
-            for process in launch.processes(setup, plan, allocation)
+            for process in environment.processes(setup, plan, allocation)
         ]
         job = allocation.start(processes, files, temporary)
         try:

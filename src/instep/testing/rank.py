@@ -20,7 +20,7 @@ import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from instep.probe.hooks import when_imported
-from instep.probe.layout import TrainingFolder, write_whole
+from instep.records.folders import TrainingFolder, write_whole
 
 
 def main(files: TrainingFolder, test: dict[str, Any]) -> None:

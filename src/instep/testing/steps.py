@@ -7,15 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from instep.checks.causes import check_allowed
-from instep.engines.local import LocalEngine, default_ranks
 from instep.errors import InputError
-from instep.procedures.steps import check_steps
-from instep.procedures.training import Bench, check_startable
+from instep.launch.engines.local import LocalEngine, default_ranks
+from instep.launch.training import Runner, check_startable
+from instep.records.results import Result, Verdict
+from instep.records.setups import Setup
+from instep.records.store import RunFolder, write_result
 from instep.render.terminal import as_text
-from instep.results import Result, Verdict
-from instep.setups import Setup
-from instep.store import RunFolder, write_result
+from instep.stepcheck.causes import check_allowed
+from instep.stepcheck.experiments import check_steps
 
 PathLike = str | os.PathLike[str]
 
@@ -64,8 +64,8 @@ def assert_in_step(
     check_startable(one_process)
     run = RunFolder.create("pytest")
     with LocalEngine().provision(candidate.ranks, cpu=cpu) as allocation:
-        bench = Bench(allocation, run.case(candidate.title))
-        check = check_steps(bench, candidate, one_process, steps=steps, strict=strict, allow=allowed)
+        runner = Runner(allocation, run.case(candidate.title))
+        check = check_steps(runner, candidate, one_process, steps=steps, strict=strict, allow=allowed)
     result = Result(checks=[replace(check, case=candidate.title)])
     if result.verdict != Verdict.PASS:
         write_result(run.result, result)

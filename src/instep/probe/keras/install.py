@@ -8,7 +8,7 @@ from typing import Any
 
 from instep.probe.hooks import when_imported
 from instep.probe.keras import workers
-from instep.probe.plan import Plan
+from instep.records.plan import Plan
 
 
 def install(plan: Plan) -> None:

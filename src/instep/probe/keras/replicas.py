@@ -12,7 +12,7 @@ from instep.probe.keras import samples, tensors, workers
 from instep.probe.keras.samples import Batch, Passes
 from instep.probe.keras.tensors import Arrays, Pins
 from instep.probe.recorder import Recorder
-from instep.trace import Step
+from instep.records.trace import Step
 
 WATCHED_STEPS = 3  # of a full run, in which its samples are fingerprinted
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from instep.probe import recorder
-from instep.probe.layout import TrainingFolder
 from instep.probe.recorder import Recorder
-from instep.trace import Pass
+from instep.records.folders import TrainingFolder
+from instep.records.trace import Pass
 
 _ALWAYS_KEPT_BYTES = 2_000_000  # a larger batch is copied only once the reference has turned out to need it
 _MOST_BATCHES = 4096  # of one pass that are fingerprinted

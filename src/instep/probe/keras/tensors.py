@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from instep.probe.plan import Plan
-from instep.trace import BUCKETS, PART_GROUPS, Sketch, Step, pack, part_group
+from instep.records.plan import Plan
+from instep.records.trace import BUCKETS, PART_GROUPS, Sketch, Step, pack, part_group
 
 Arrays = Mapping[str, Any]
 

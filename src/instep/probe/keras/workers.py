@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from instep.probe import recorder
-from instep.probe.layout import read_json, write_whole
-from instep.probe.plan import Plan
+from instep.records.folders import read_json, write_whole
+from instep.records.plan import Plan
 
 _STARTED_AS_RANK = "INSTEP_WORKER_PID"
 _ASKS_FOR_WORKERS = re.compile(r"worker|mwms|torch", re.IGNORECASE)

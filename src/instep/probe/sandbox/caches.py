@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from instep.probe.hooks import when_imported, wrap
-from instep.probe.plan import Plan
 from instep.probe.sandbox.overlay import Overlay
 from instep.probe.sandbox.redirect import patch, replacing
+from instep.records.plan import Plan
 
 # Only folders that hold nothing else: scripts keep checkpoints elsewhere in ~/.cache, and beside HF_HOME's caches.
 _UNDER = {

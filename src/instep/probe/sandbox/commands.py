@@ -11,10 +11,10 @@ from typing import Any
 
 from instep.probe import boot
 from instep.probe.hooks import wrap
-from instep.probe.layout import write_whole
-from instep.probe.plan import PLAN_VARIABLE, Plan
 from instep.probe.sandbox.overlay import Overlay
 from instep.probe.sandbox.redirect import patch
+from instep.records.folders import write_whole
+from instep.records.plan import PLAN_VARIABLE, Plan
 
 TOOLS = ("rm", "rmdir", "mv", "cp", "mkdir", "touch", "ln", "tee")  # see tools.py
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate")

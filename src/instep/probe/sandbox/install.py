@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from instep.probe.plan import Plan
 from instep.probe.sandbox import caches, calls, commands, hub, libraries, tensorflow, trackers
 from instep.probe.sandbox.overlay import Overlay
+from instep.records.plan import Plan
 
 overlay: Overlay
 

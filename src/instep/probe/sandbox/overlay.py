@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from stat import S_IFDIR, S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any, NamedTuple
 
-from instep.probe.layout import TrainingFolder
+from instep.records.folders import TrainingFolder
 
 _KERNEL = ("/dev", "/proc", "/sys")
 _MARK = "/.instep-removed"

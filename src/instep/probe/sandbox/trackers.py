@@ -8,9 +8,9 @@ from typing import Any
 
 from instep.probe import recorder
 from instep.probe.hooks import when_imported
-from instep.probe.plan import Plan
 from instep.probe.sandbox.overlay import Overlay
 from instep.probe.sandbox.redirect import argument, patch, replacing
+from instep.records.plan import Plan
 
 _QUIET = {
     "WANDB_MODE": "disabled",

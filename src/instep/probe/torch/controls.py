@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from instep.probe import recorder
 from instep.probe.hooks import when_imported, wrap
-from instep.probe.plan import Plan
 from instep.probe.torch import models, shards
 from instep.probe.torch.patches import patch
+from instep.records.plan import Plan
 
 _HALF = (torch.float16, torch.bfloat16)
 _UNNAMED = "unnamed"  # a layer without weights, or one that torch.compile is tracing

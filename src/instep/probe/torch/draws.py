@@ -17,9 +17,9 @@ import torch
 
 from instep.probe import frames, recorder
 from instep.probe.hooks import when_imported, wrap
-from instep.probe.layout import TrainingFolder
 from instep.probe.torch import fetching, fingerprints, generators, shards
 from instep.probe.torch.patches import is_real, patch
+from instep.records.folders import TrainingFolder
 
 _FUNCTIONS = ["rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "normal", "bernoulli"]
 _FUNCTIONS += ["multinomial", "randperm", "poisson", "_standard_gamma", "_sample_dirichlet"]

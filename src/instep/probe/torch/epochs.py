@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from instep.probe import recorder
-from instep.probe.layout import TrainingFolder, read_json
 from instep.probe.torch.fetching import Exported, Order
+from instep.records.folders import TrainingFolder, read_json
 
 MOST_SAMPLES = 20_000_000  # in an epoch that is listed beforehand; a longer one is taken for endless
 

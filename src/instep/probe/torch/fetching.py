@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from instep.probe import recorder
-from instep.probe.layout import TrainingFolder
 from instep.probe.torch import collation, fingerprints, generators
+from instep.records.folders import TrainingFolder
 
 
 class Exported(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep.probe import batch_size, pulse, recorder, seeds
+from instep.probe import batch_size, heartbeat, recorder, seeds
 from instep.probe.hooks import when_imported, wrap
 
 _COLLECTIVES = ["all_reduce", "reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "gather"]
@@ -99,7 +99,7 @@ def _bound_to_the_plan() -> bool:
 
 
 def _leave(original: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder.current().last_line = pulse.position(sys._getframe())
+    recorder.current().last_line = heartbeat.position(sys._getframe())
     return original(*args, **kwargs)
 
 

@@ -7,7 +7,6 @@ import importlib
 import torch
 
 from instep.probe import batch_size, seeds
-from instep.probe.plan import Plan
 from instep.probe.torch import (
     controls,
     draws,
@@ -21,6 +20,7 @@ from instep.probe.torch import (
     stand_in,
     steps,
 )
+from instep.records.plan import Plan
 
 
 def install(plan: Plan) -> None:

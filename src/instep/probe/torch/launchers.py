@@ -13,7 +13,7 @@ import torch
 
 from instep.probe import recorder, seeds
 from instep.probe.hooks import when_imported, wrap
-from instep.probe.plan import Plan
+from instep.records.plan import Plan
 
 _NAMED_LIKE_A_WORLD = re.compile(r"world|nproc|n_?gpu|(n|num)_?(gpu|proc|rank|replica|device)|^(size|ranks|gpus|ws|n)$")
 _TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID")

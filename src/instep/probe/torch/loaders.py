@@ -19,7 +19,7 @@ from instep.probe.hooks import wrap
 from instep.probe.torch import draws, epochs, fetching, identities, passes
 from instep.probe.torch.fetching import Fetched, Order
 from instep.probe.torch.passes import Epoch
-from instep.trace import Pass
+from instep.records.trace import Pass
 
 WATCHED_STEPS = 3  # of a full run, in which its samples are fingerprinted; later steps cost next to nothing
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from instep.probe import recorder
 from instep.probe.torch.fetching import Fetched
-from instep.trace import Pass
+from instep.records.trace import Pass
 
 under_way: list[Epoch] = []
 _trained: collections.Counter[str] = collections.Counter()

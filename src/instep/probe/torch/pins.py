@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from instep.probe.plan import Plan
 from instep.probe.torch.sketches import CHUNK, Shard, Sketcher, is_sharded, random_integers
+from instep.records.plan import Plan
 
 _NOISE_PERIOD = 131_071
 _PERTURBATION = 0.01  # of the tensor's RMS

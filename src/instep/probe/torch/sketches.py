@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from instep.trace import BUCKETS, Sketch, pack
+from instep.records.trace import BUCKETS, Sketch, pack
 
 # A tensor is read as rows of this width. It is prime: at 1024, a rank-one error could vanish.
 WIDTH = 1021

@@ -13,10 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from instep.probe import batch_size, recorder
 from instep.probe.hooks import wrap
-from instep.probe.plan import Plan
 from instep.probe.torch import draws, fingerprints, group, loaders, models, passes, shards
 from instep.probe.torch.tensors import TensorRecord
-from instep.trace import NO_LOADER, PLATEAU, Pass, Step
+from instep.records.plan import Plan
+from instep.records.trace import NO_LOADER, PLATEAU, Pass, Step
 
 _FLUSH_SECONDS = 1.0
 _MOST_BACKWARDS = 1024  # without an optimizer step; after that, none is to be expected

@@ -10,11 +10,11 @@ from torch import nn
 
 from instep.probe import recorder
 from instep.probe.hooks import wrap
-from instep.probe.plan import Plan
 from instep.probe.torch import group, models
 from instep.probe.torch.pins import Pin, redraw
 from instep.probe.torch.sketches import Sketcher, is_sharded, sketch_all
-from instep.trace import BUCKETS, PART_GROUPS, Sketch, Step, pack, part_group
+from instep.records.plan import Plan
+from instep.records.trace import BUCKETS, PART_GROUPS, Sketch, Step, pack, part_group
 
 _DROPOUT = nn.modules.dropout._DropoutNd
 

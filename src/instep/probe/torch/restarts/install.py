@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from instep.probe.plan import Plan
 from instep.probe.torch.restarts import predictions, progress
+from instep.records.plan import Plan
 
 
 def install(plan: Plan) -> None:

@@ -19,11 +19,11 @@ from instep.library import models as modes
 from instep.probe import checkpoints, recorder
 from instep.probe.checkpoints import Prediction
 from instep.probe.hooks import wrap
-from instep.probe.layout import TrainingFolder
-from instep.probe.plan import Plan
 from instep.probe.torch import fingerprints, group
 from instep.probe.torch.restarts import calls, contents
 from instep.probe.torch.sketches import Sketcher
+from instep.records.folders import TrainingFolder
+from instep.records.plan import Plan
 
 _MOST_FILES = 16  # of the newest, that are opened
 _MOST_STATES = 4  # of them that hold the model, and are tried

@@ -19,10 +19,10 @@ from instep.library.ranks import gather
 from instep.probe import checkpoints, recorder
 from instep.probe.checkpoints import Sketches, Turn
 from instep.probe.hooks import wrap
-from instep.probe.plan import Plan
 from instep.probe.torch import fingerprints, generators, models
 from instep.probe.torch.restarts import calls
 from instep.probe.torch.sketches import Sketcher
+from instep.records.plan import Plan
 
 _DETAILED_TURNS = 4
 _EVERY_SAVE_UP_TO = 8  # later on, only the 16th, 32nd and so on get a snapshot

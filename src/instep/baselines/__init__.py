@@ -1,1 +1,0 @@
-"""Accepted runs, and the runs before them."""

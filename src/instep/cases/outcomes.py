@@ -1,0 +1,57 @@
+"""All that is known of a finished case, and its file, from which a retried run takes the cases that passed."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from instep.errors import InputError
+from instep.records.folders import read_json, write_whole
+from instep.records.results import CheckResult, Verdict, worst
+from instep.records.store import CaseFolder
+from instep.render.words import gist
+
+FORMAT = 1
+
+
+@dataclass(kw_only=True)
+class Attempt:
+    """An earlier attempt of the same run."""
+
+    number: int
+    verdict: Verdict
+    summary: str
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    case: str
+    checks: list[CheckResult] = field(default_factory=list)
+    about: dict[str, Any] = field(default_factory=dict)  # both sides' set-ups, the devices and the versions
+    remarks: list[str] = field(default_factory=list)
+    fingerprint: str | None = None  # of the files that it may have depended on
+    attempt: int = 1
+    earlier: list[Attempt] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst(check.verdict for check in self.checks)
+
+    @property
+    def summary(self) -> str:
+        """That of the first check with the case's verdict."""
+        check = next(check for check in self.checks if check.verdict == self.verdict)
+        return f"{check.check}: {gist(check)}"
+
+
+def write_outcome(folder: CaseFolder, outcome: Outcome) -> None:
+    write_whole(folder.outcome, json.dumps({"format": FORMAT, **asdict(outcome)}, default=lambda number: number.item()))
+
+
+def read_outcome(folder: CaseFolder) -> Outcome | None:
+    if (stored := read_json(folder.outcome)) is None:
+        return None
+    if stored["format"] > FORMAT:
+        raise InputError(f"{folder.outcome} is of format {stored['format']}. Upgrade instep to read it.")
+    return TypeAdapter(Outcome).validate_python(stored)

@@ -1,0 +1,154 @@
+"""One run of a suite: its folder, its cases' outcomes so far, and the result that they add up to."""
+
+import copy
+import fcntl
+import os
+import shlex
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from instep.cases import provenance
+from instep.cases.attempts import check_ready, not_started
+from instep.cases.outcomes import Attempt, Outcome, read_outcome, write_outcome
+from instep.errors import InputError, MachineError
+from instep.launch.engines import hardware
+from instep.launch.engines.base import Engine
+from instep.launch.engines.choice import engine_for
+from instep.launch.engines.local import count_gpus
+from instep.records.results import Result, Verdict
+from instep.records.store import RunFolder, write_result
+from instep.runs import past
+from instep.suite.cases import Case
+from instep.suite.load import Suite, load_suite
+
+MAX_SIDE_BY_SIDE = 8
+
+
+def ready_suite(suite: str, cases: Sequence[str] = ()) -> Suite:
+    """The suite's chosen cases, or an InputError that names all of them that can't start."""
+    chosen = load_suite(suite).only(cases)
+    problems = []
+    for case in chosen.cases:
+        try:
+            check_ready(case)
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems[:10]))
+    return chosen
+
+
+class Run:
+    """A run's attempts share one folder, which `mark` finds again."""
+
+    def __init__(self, suite: Suite, mark: str, attempt: int = 1) -> None:
+        self.suite = suite
+        self.attempt = attempt
+        again = [folder for folder in past.runs_of(suite.name) if folder.id.endswith(f"-{mark}")]
+        self.folder = again[0] if again else RunFolder.create(suite.name, mark)
+        self.outcomes: dict[str, Outcome] = {}
+        self.stopped = threading.Event()
+        self.proofs: dict[object, list[str]] = {}
+        self.remarks: list[str] = []
+        self.about = provenance.of_suite(suite) | {"run": self.folder.id, "attempt": attempt, "started": _now()}
+        self._before = past.last_verdicts(suite.name, [case.name for case in suite.cases], before=self.folder)
+        self._fingerprints: dict[str, str | None] = {}
+        self._writing = threading.Lock()
+
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        """Keeps other runs from pruning this one."""
+        descriptor = os.open(self.folder.root, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # some shared file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+            yield
+        finally:
+            os.close(descriptor)
+
+    @property
+    def on_cluster(self) -> bool:
+        return self.suite.settings.engine.kind != "local"
+
+    @property
+    def cpu(self) -> bool:
+        return self.suite.settings.engine.cpu
+
+    def engine(self, progress: Callable[[str], None]) -> Engine:
+        return engine_for(self.suite.settings.engine, cancelled=self.stopped.is_set, progress=progress)
+
+    def batches(self) -> list[tuple[list[Case], int]]:
+        """The cases in the order in which they run, and how many of each batch may run at once."""
+        if self.on_cluster:  # each job gets cores and GPUs of its own
+            return [(self.suite.cases, MAX_SIDE_BY_SIDE)]
+        timed = [case for case in self.suite.cases if case.checks.speed]
+        others = [case for case in self.suite.cases if not case.checks.speed]
+        ranks = [case.ranks for case in others] or [1]
+        gpus = 0 if self.cpu else count_gpus()
+        # GPUs are queued for, so the smallest case sets the number. Cores are not, so there the largest does.
+        width = gpus // min(ranks) if gpus >= max(ranks) else hardware.cores() // max(ranks)
+        return [(others, max(1, min(width, MAX_SIDE_BY_SIDE))), (timed, 1)]
+
+    def reusable(self, case: Case) -> Outcome | None:
+        """The case's outcome in an earlier attempt, if it passed and nothing that it rests on has changed since."""
+        fingerprint = self._fingerprints[case.name] = provenance.fingerprint(self.suite, case)
+        stored = read_outcome(self.folder.case(case.name))
+        if stored and stored.verdict == Verdict.PASS and fingerprint and stored.fingerprint == fingerprint:
+            return stored
+        return None
+
+    def record(self, outcome: Outcome, *, reused: bool = False) -> None:
+        """Stores the outcome and the result so far, which then survive whatever happens to the run."""
+        folder = self.folder.case(outcome.case)
+        if not reused:
+            if stored := read_outcome(folder):
+                last = Attempt(number=stored.attempt, verdict=stored.verdict, summary=stored.summary)
+                outcome.earlier = [*stored.earlier, last]
+            outcome.attempt, outcome.fingerprint = self.attempt, self._fingerprints.get(outcome.case)
+        with self._writing:
+            self.outcomes[outcome.case] = outcome
+            try:
+                write_outcome(folder, outcome)
+                write_result(self.folder.result, self.result())
+            except OSError as error:
+                self.remarks.append(f"The outcome of {outcome.case} could not be stored: {error}")
+
+    def result(self) -> Result:
+        """Covers every case. One that has not finished counts as an error."""
+        unfinished = MachineError("The run had not finished this case when its result was written.")
+        outcomes = [self.outcomes.get(case.name) or not_started(case, unfinished) for case in self.suite.cases]
+        about = copy.deepcopy(self.about)
+        for outcome in outcomes:
+            about["versions"] = outcome.about.get("versions", {}).get("candidate", {}) | about["versions"]
+        devices = (outcome.about["devices"]["description"] for outcome in outcomes if "devices" in outcome.about)
+        about |= {
+            "ended": _now() if len(self.outcomes) == len(outcomes) else None,
+            "folder": str(self.folder.root),
+            "devices": "; ".join(dict.fromkeys(devices)),
+            "remarks": list(self.remarks),
+            "cases": [self.describe(outcome) for outcome in outcomes],
+        }
+        return Result(checks=[check for outcome in outcomes for check in outcome.checks], about=about)
+
+    def describe(self, outcome: Outcome) -> dict[str, Any]:
+        remarks = [f"Attempt {each.number} ended as {each.verdict}. {each.summary}" for each in outcome.earlier]
+        if outcome.attempt < self.attempt and outcome.case in self.outcomes:
+            remarks.append(f"Passed in attempt {outcome.attempt}, and was not trained again.")
+        return {
+            "name": outcome.case,
+            "verdict": outcome.verdict,
+            **outcome.about,
+            "attempt": outcome.attempt,
+            "earlier_attempts": [asdict(attempt) for attempt in outcome.earlier],
+            "last_run": self._before.get(outcome.case),
+            "remarks": [*remarks, *outcome.remarks],
+            "reproduce": shlex.join(["instep", "run", str(self.suite.path), f"--case={outcome.case}"]),
+        }
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,50 @@
+"""What a case's checks mean when read together, and in the light of what the case expects."""
+
+from instep.records.results import CheckResult, Finding, Verdict
+from instep.render.words import EXPECTED_FAILURE, UNEXPECTED_PASS
+from instep.suite.models import ExpectedFailure
+
+
+def explain_parity(checks: list[CheckResult]) -> None:
+    """Curves that drift apart although every step agrees are what amplified rounding looks like."""
+    by_name = {check.check: check for check in checks}
+    steps, parity = by_name.get("steps"), by_name.get("parity")
+    if not (steps and parity and steps.verdict == Verdict.PASS and parity.verdict == Verdict.FAIL):
+        return
+    if {finding.cause for finding in parity.findings if finding.severity == "fault"} - {"parity", "length"}:
+        return  # rounding explains neither a NaN nor a metric that was never logged
+    if noted := sorted({finding.cause for finding in steps.findings}):
+        message = (
+            f"The step check passed, but noted {', '.join(noted)}: that or amplified rounding is the likely reason."
+        )
+    else:
+        message = "The step check passed, so amplified rounding is the likely reason why the curves part."
+    hint = "Training amplifies differences in the last bit. Compare fewer steps (max_steps), or widen the tolerance."
+    parity.findings.append(
+        Finding(cause="amplified-rounding", stage="metric", severity="note", message=message, hint=hint)
+    )
+
+
+def apply_expected_failure(checks: list[CheckResult], expected: ExpectedFailure | None) -> None:
+    """Lets the failures pass that the case expects. An error, or a check that could not decide, stays what it is."""
+    if expected is None:
+        return
+    if all(check.verdict == Verdict.PASS for check in checks):
+        message = f"This case is expected to fail, but it passes now.\nThe reason given: {expected.reason}"
+        checks[0].summary = f"Passes now, though expected to fail. {checks[0].summary}"
+        checks[0].findings.append(_note(UNEXPECTED_PASS, message, "Remove its expect_failure, so that it is guarded."))
+    for check in checks:
+        faults = [finding for finding in check.findings if finding.severity == "fault"]
+        foreseen = [fault for fault in faults if not expected.causes or fault.cause in expected.causes]
+        if check.verdict != Verdict.FAIL or (expected.causes and not foreseen):
+            continue
+        for fault in foreseen:
+            fault.severity = "note"
+        if len(foreseen) == len(faults):
+            check.verdict = Verdict.PASS
+            check.summary = f"Fails as expected. {check.summary}"
+            check.findings.append(_note(EXPECTED_FAILURE, f"The failure is expected: {expected.reason}"))
+
+
+def _note(cause: str, message: str, hint: str = "") -> Finding:
+    return Finding(cause=cause, stage="control", severity="note", message=message, hint=hint)

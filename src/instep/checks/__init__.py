@@ -1,1 +1,0 @@
-"""Pure functions: frames and traces in, findings out."""

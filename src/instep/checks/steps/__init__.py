@@ -1,1 +1,0 @@
-"""The step check: two sides' traces in, the first thing that went wrong out."""

@@ -1,0 +1,1 @@
+"""The checks on full runs, each beside the procedure that feeds it."""

@@ -1,0 +1,1 @@
+"""Starts trainings on devices, keeps them apart from the user's files, and ends them."""

@@ -1,0 +1,136 @@
+"""Ranks as processes on this machine."""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from instep.errors import MachineError
+from instep.launch.engines import hardware, supervisor
+from instep.launch.engines.base import Process, Slot, describe_job
+from instep.records import store
+from instep.records.folders import TrainingFolder
+from instep.records.setups import Devices
+
+# The same for every user and whatever TMPDIR says, as they all share the GPUs.
+_GPU_LOCKS = Path("/tmp")
+
+
+def count_gpus() -> int:
+    return len(hardware.visible_gpus())
+
+
+def default_ranks() -> int:
+    return max(2, count_gpus())
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
+class LocalJob:
+    def __init__(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> None:
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-I", "-S", supervisor.__file__], stdin=subprocess.PIPE, start_new_session=True
+        )
+        assert self._supervisor.stdin
+        self._lifeline = self._supervisor.stdin
+        self._lifeline.write(json.dumps(describe_job(processes, files, temporary)).encode() + b"\n")
+        self._lifeline.flush()
+
+    def verify(self) -> None:
+        if (code := self._supervisor.poll()) is not None:
+            raise MachineError(f"The process that supervises the ranks ended with status {code}.", passing=True)
+
+    def stop(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._lifeline.close()
+        self._supervisor.wait()
+
+
+@dataclass
+class LocalAllocation:
+    devices: Devices
+    slots: Sequence[Slot]
+
+    def free_port(self, node: int) -> int:
+        return free_port()
+
+    def start(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> LocalJob:
+        return LocalJob(processes, files, temporary)
+
+
+@dataclass
+class LocalEngine:
+    cancelled: Callable[[], bool] = lambda: False
+    progress: Callable[[str], None] = lambda _: None
+    _waiting: bool = False
+
+    def _queue(self) -> None:
+        if self.cancelled():
+            raise MachineError("The run was cancelled.")
+        if not self._waiting:
+            self.progress("waiting for devices that another case or run holds")
+        self._waiting = True
+        time.sleep(0.2 + os.getpid() % 10 / 100)
+
+    @contextlib.contextmanager
+    def provision(
+        self, ranks: int, *, cpu: bool = False, require_gpus: bool = False, alone: bool = False
+    ) -> Iterator[LocalAllocation]:
+        gpus = [] if cpu else hardware.visible_gpus()
+        if require_gpus and len(gpus) < ranks:
+            raise MachineError(
+                f"GPUs are required, and {ranks} ranks need {ranks}, but {len(gpus)} are visible. "
+                "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or drop require_gpus to run on CPU processes."
+            )
+        threads = max(1, hardware.cores() // ranks)
+        with contextlib.ExitStack() as held:
+            store.home().mkdir(parents=True, exist_ok=True)
+            while not _lock(held, store.home() / "machine.lock", shared=not alone):
+                self._queue()
+            if len(gpus) < ranks:
+                devices = Devices("cpu", "gloo", (hardware.processor_name(),))
+                yield LocalAllocation(devices, [Slot(0, "127.0.0.1", None, threads)] * ranks)
+            else:
+                taken = _take_gpus(held, gpus, ranks, self._queue)
+                devices = Devices("gpu", "nccl", tuple(gpu.name for gpu in taken))
+                yield LocalAllocation(devices, [Slot(0, "127.0.0.1", gpu.entry, threads) for gpu in taken])
+
+
+def _take_gpus(
+    held: contextlib.ExitStack, gpus: list[hardware.Gpu], count: int, wait: Callable[[], None]
+) -> list[hardware.Gpu]:
+    """Takes all of them or none, so that two runs can't each wait for the other's."""
+    while True:
+        with contextlib.ExitStack() as attempt:
+            taken: list[hardware.Gpu] = []
+            for gpu in gpus:
+                if len(taken) < count and _lock(attempt, _GPU_LOCKS / f"instep-{store.folder_name(gpu.uuid)}.lock"):
+                    taken.append(gpu)
+            if len(taken) == count:
+                held.push(attempt.pop_all())
+                return taken
+        wait()
+
+
+def _lock(held: contextlib.ExitStack, path: Path, *, shared: bool = False) -> bool:
+    """The kernel releases such a lock when its holder dies."""
+    # Opening another user's file in /tmp is refused if O_CREAT is given.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | (0 if path.exists() else os.O_CREAT), 0o644)
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return False
+    held.callback(os.close, descriptor)
+    return True

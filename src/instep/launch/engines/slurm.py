@@ -1,0 +1,188 @@
+"""Ranks on the nodes of a Slurm job. One job serves all the trainings of a case."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from instep import __version__
+from instep.errors import MachineError
+from instep.launch.engines import slurm_batch
+from instep.launch.engines.base import Process, Slot
+from instep.launch.engines.slurm_mailbox import Mailbox, seal
+from instep.launch.engines.slurm_options import SlurmOptions
+from instep.records.folders import TrainingFolder
+from instep.records.plan import Plan
+from instep.records.setups import Devices
+
+_ASK_SLURM_SECONDS = 10.0
+_REPLY_SECONDS = 180.0
+_START_SECONDS = 900.0  # from the job's start to every node's answer; set-up lines take some of it
+# Reasons for which Slurm queues a job that it will never start.
+_HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|InvalidQOS|NeverSatisfied|Max\w*PerJob")
+
+
+class SlurmAllocation:
+    devices: Devices
+    slots: Sequence[Slot]
+
+    def __init__(self, job: slurm_batch.BatchJob, nodes: list[dict[str, Any]]) -> None:
+        self.job, self._nodes = job, nodes
+        self._mailbox = Mailbox(job.folder)
+        self._asked = time.monotonic()
+        self._one_order_at_a_time = threading.Lock()
+        self.lost: MachineError | None = None
+
+    def verify(self) -> None:
+        if not self.lost:
+            due = time.monotonic() - self._asked > _ASK_SLURM_SECONDS
+            self._asked = time.monotonic() if due else self._asked
+            if self._mailbox.read("leaving") or (due and not self.job.status().alive):
+                self.lost = self.job.loss()
+        if self.lost:
+            raise self.lost
+
+    def order(self, orders: dict[int, dict[str, Any]]) -> dict[int, Any]:
+        """Gives each node its order, and waits for their replies."""
+        with self._one_order_at_a_time:
+            for node, order in orders.items():
+                self._mailbox.post(f"order-{node}", seal(order, self._nodes[node]["key"]))
+            deadline, results = time.monotonic() + _REPLY_SECONDS, {}
+            for node in orders:
+                while (reply := self._mailbox.take(f"reply-{node}")) is None:
+                    if time.monotonic() > deadline:
+                        silent = f"Node {self._nodes[node]['name']} of Slurm job {self.job.id} no longer answers."
+                        self.lost = MachineError(silent, passing=True)
+                    self.verify()
+                    time.sleep(0.03)
+                results[node] = reply["result"]
+            return results
+
+    def free_port(self, node: int) -> int:
+        return int(self.order({node: {"verb": "port"}})[node])
+
+    def start(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> "SlurmJob":
+        plan = Plan.load(str(files.plan))
+        if plan.layout == "command" and plan.gpu and self.slots[plan.ranks - 1].node != self.slots[0].node:
+            raise MachineError(
+                "A `command` starts its own ranks, and so only on one node. "
+                "Name the `script` instead, and instep starts its ranks on all the nodes."
+            )
+        common = {"verb": "start", "training": str(files.root), "temporary": str(temporary)}
+        inherited = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH")}
+        orders: dict[int, dict[str, Any]] = {}
+        for process in processes:
+            order = orders.setdefault(process.node, {**common, "inherited": inherited, "processes": []})
+            order["processes"].append({**asdict(process), "cwd": str(process.cwd)})
+        self.order(orders)
+        return SlurmJob(self, files, list(orders))
+
+
+@dataclass
+class SlurmJob:
+    allocation: SlurmAllocation
+    files: TrainingFolder
+    nodes: list[int]
+
+    def verify(self) -> None:
+        self.allocation.verify()
+
+    def stop(self) -> None:
+        """Raises if Slurm has just ended the job: the ranks' deaths are then no fault of the script's."""
+        nodes, self.nodes = self.nodes, []
+        if not self.allocation.lost:
+            self.allocation.order({node: {"verb": "stop", "training": str(self.files.root)} for node in nodes})
+
+
+@dataclass
+class SlurmEngine:
+    options: SlurmOptions
+    cancelled: Callable[[], bool] = lambda: False
+    progress: Callable[[str], None] = lambda _: None
+
+    @contextlib.contextmanager
+    def provision(
+        self, ranks: int, *, cpu: bool = False, require_gpus: bool = False, alone: bool = False
+    ) -> Iterator[SlurmAllocation]:
+        """Slurm gives each job cores and GPUs of its own, so `alone` asks for nothing more."""
+        cpu = cpu or self.options.cpu
+        counts = self.options.spread(ranks)
+        with slurm_batch.submitted(self.options, counts, gpus=not cpu) as job, _heartbeat(Mailbox(job.folder)):
+            nodes = self._wait_for_nodes(job, len(counts))
+            bare = [node["name"] for node, count in zip(nodes, counts, strict=True) if cpu or len(node["gpus"]) < count]
+            if bare and require_gpus:
+                raise MachineError(
+                    f"GPUs are required, one for each rank, and nvidia-smi shows too few on {', '.join(bare)}. "
+                    "Check the engine's `partition` and `gpus_per_node`, or drop require_gpus to run on CPU processes."
+                )
+            allocation = SlurmAllocation(job, nodes)
+            hosts = [slurm_batch.address_of(node["name"]) for node in nodes]
+            places = [(node, local) for node, count in enumerate(counts) for local in range(count)]
+            gpus: list[Any] = [{} if bare else nodes[node]["gpus"][local] for node, local in places]
+            allocation.slots = [
+                Slot(node, hosts[node], gpu.get("entry"), self.options.cpus_per_rank)
+                for (node, _), gpu in zip(places, gpus, strict=True)
+            ]
+            on_cpu = Devices("cpu", "gloo", (nodes[0]["processor"],))
+            allocation.devices = on_cpu if bare else Devices("gpu", "nccl", tuple(gpu["name"] for gpu in gpus))
+            self.progress(f"Slurm job {job.id} runs on {', '.join(node['name'] for node in nodes)}")
+            yield allocation
+
+    def _wait_for_nodes(self, job: slurm_batch.BatchJob, count: int) -> list[dict[str, Any]]:
+        mailbox, submitted = Mailbox(job.folder), time.monotonic()
+        queued_until, next_question, told = submitted, submitted, ""
+        while not all(nodes := [mailbox.read(f"node-{node}") for node in range(count)]):
+            if self.cancelled():
+                raise MachineError("The run was cancelled.")
+            if (now := time.monotonic()) >= next_question:
+                next_question = now + min(_ASK_SLURM_SECONDS, 0.5 + (now - submitted) / 10)
+                if not (status := job.status()).alive:
+                    raise job.loss()
+                if status.state != "RUNNING":
+                    queued_until = now
+                    self._give_up_if_due(job, status, now - submitted)
+                    if status.reason not in (told, "None"):
+                        self.progress(f"Slurm job {job.id} is {status}")
+                        told = status.reason
+                elif now - queued_until > _START_SECONDS:
+                    raise MachineError(
+                        f"Slurm job {job.id} has run for {_START_SECONDS:g} s, and only {sum(map(bool, nodes))} of its "
+                        f"{count} nodes have answered in {job.folder.parent}. All must see that folder."
+                    )
+            time.sleep(0.1)
+        for node in nodes:
+            if node["version"] != __version__:
+                raise MachineError(f"Node {node['name']} has instep {node['version']}; install {__version__} there.")
+        return nodes
+
+    def _give_up_if_due(self, job: slurm_batch.BatchJob, status: slurm_batch.Status, waited: float) -> None:
+        if _HOPELESS.search(status.reason) and "," not in (self.options.partition or ""):  # another one may take it
+            raise MachineError(f"Slurm would never start job {job.id}: it is {status}. Check the engine's options.")
+        if waited > self.options.queue_timeout:
+            raise MachineError(
+                f"Slurm job {job.id} was still {status} after {self.options.queue_timeout:g} s, and was cancelled. "
+                "Raise the engine's `queue_timeout`, or ask for less."
+            )
+
+
+@contextlib.contextmanager
+def _heartbeat(mailbox: Mailbox) -> Iterator[None]:
+    stopped = threading.Event()
+
+    def beat() -> None:
+        while not stopped.wait(10):
+            with contextlib.suppress(OSError):
+                mailbox.post("heartbeat", time.time())
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()

@@ -1,0 +1,86 @@
+"""What a Slurm job runs on each of its nodes: it starts and stops trainings there, as instep orders."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from instep import __version__
+from instep.launch.engines import hardware
+from instep.launch.engines.base import Process
+from instep.launch.engines.local import LocalJob, free_port
+from instep.launch.engines.slurm_mailbox import Key, Mailbox
+from instep.records.folders import TrainingFolder
+
+# Should the machine that runs instep die, nobody is left to cancel the job.
+SILENCE_SECONDS = 180.0
+
+# These describe the one task per node that runs this module. A rank gets its own, as if srun had started it.
+_OF_THIS_TASK = re.compile(r"SLURM_(STEP_)?(PROCID|LOCALID|NTASKS|NPROCS|NUM_TASKS|N?TASKS_PER_NODE)$|SUBMITIT_|PMIX?_")
+_OF_A_RANK = {
+    "SLURM_PROCID": "RANK",
+    "SLURM_LOCALID": "LOCAL_RANK",
+    "SLURM_NTASKS": "WORLD_SIZE",
+    "SLURM_NPROCS": "WORLD_SIZE",
+    "SLURM_NTASKS_PER_NODE": "LOCAL_WORLD_SIZE",
+    "SLURM_NNODES": "GROUP_WORLD_SIZE",
+    "SLURM_JOB_NUM_NODES": "GROUP_WORLD_SIZE",
+}
+
+
+def serve(folder: str) -> None:
+    mailbox, node, key = Mailbox(Path(folder)), os.environ["SLURM_PROCID"], Key()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # submitit would ignore it
+    for name in [name for name in os.environ if _OF_THIS_TASK.match(name)]:
+        del os.environ[name]
+    about = {
+        "name": os.environ["SLURMD_NODENAME"],
+        "version": __version__,
+        "processor": hardware.processor_name(),
+        "gpus": [asdict(gpu) for gpu in hardware.visible_gpus()],
+        "key": key.public,
+    }
+    mailbox.post(f"node-{node}", about)
+    jobs: dict[str, LocalJob] = {}
+    beat, heard = None, time.monotonic()
+    try:
+        while time.monotonic() - heard < SILENCE_SECONDS:
+            if sealed := mailbox.take(f"order-{node}"):
+                mailbox.post(f"reply-{node}", {"result": _obey(jobs, **key.unseal(sealed))})
+            if time.monotonic() - heard > 10 and beat != (beat := mailbox.read("heartbeat")):
+                heard = time.monotonic()
+            for job in jobs.values():
+                job.verify()
+            time.sleep(0.05)
+        sys.exit(f"No word from instep for {SILENCE_SECONDS:g} s, so the job ends.")
+    finally:
+        with contextlib.suppress(OSError):
+            if mailbox.root.exists():
+                mailbox.post("leaving", node)
+        for job in jobs.values():
+            job.stop()
+
+
+def _obey(jobs: dict[str, LocalJob], verb: str, training: str = "", **details: Any) -> int | None:
+    if verb == "port":
+        return free_port()
+    if verb == "start":
+        processes = [_adapted(process, details["inherited"]) for process in details["processes"]]
+        jobs[training] = LocalJob(processes, TrainingFolder(Path(training)), Path(details["temporary"]))
+    elif training in jobs:
+        jobs.pop(training).stop()
+    return None
+
+
+def _adapted(process: dict[str, Any], inherited: dict[str, str]) -> Process:
+    env = {name: process["env"][source] for name, source in _OF_A_RANK.items() if source in process["env"]}
+    env |= process["env"]
+    for name, value in inherited.items():  # search paths go on with the node's own, which set-up lines extend
+        if env.get(name, "").endswith(value):
+            env[name] = os.pathsep.join(filter(None, [env[name].removesuffix(value).rstrip(":"), os.environ.get(name)]))
+    return Process(process["number"], process["node"], process["argv"], Path(process["cwd"]), env)

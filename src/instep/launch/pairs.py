@@ -1,0 +1,88 @@
+"""A reference that trains on the candidate's samples, with the same global batch. Every check gets its own here."""
+
+import json
+from dataclasses import replace
+
+from instep.launch import guide
+from instep.launch.guide import Matching
+from instep.launch.samples import same_data
+from instep.launch.training import Runner, Running
+from instep.records.folders import write_whole
+from instep.records.plan import Plan
+from instep.records.setups import Setup, Training
+
+_MOST_ATTEMPTS = 4
+
+
+def train_reference(runner: Runner, setup: Setup, candidate: Training, name: str = "reference") -> Training:
+    """A full run of the reference."""
+    return follow(runner, name, setup, candidate, Plan(), Matching())[0]
+
+
+def follow(
+    runner: Runner,
+    name: str,
+    setup: Setup,
+    candidate: Training,
+    plan: Plan,
+    matching: Matching,
+    waiting: Running | None = None,
+) -> tuple[Training, Matching]:
+    """Trains the reference, and again if its first step shows that the batch must be split another way.
+
+    `waiting` is a reference that was started beside the candidate, and waits for its guide.
+    """
+    if not candidate.traces:
+        return runner.train(name, setup, plan), matching
+    failures: list[Training] = []
+    for attempt in range(_MOST_ATTEMPTS + 1):
+        last_try = attempt == _MOST_ATTEMPTS or matching.batches != 1 or matching.widen
+        text = json.dumps(guide.build(candidate, setup, matching, pinned=plan.pinned, last_try=last_try))
+        if waiting:
+            reference, waiting = _guided(waiting, text), None
+        else:
+            with runner.start(name, setup, as_reference(plan, matching)) as running:
+                reference = _guided(running, text)
+        failures += [reference] * (reference.status == "crashed")
+        better = guide.corrected(matching, candidate, reference)
+        cut_short = any(trace.facts.get("wrong_batch") for trace in reference.traces)
+        if better is None and not cut_short:
+            break
+        matching = better or replace(matching, widen=True)
+    return (failures[0] if reference.status == "crashed" else reference), matching
+
+
+def as_reference(plan: Plan, matching: Matching) -> Plan:
+    return replace(plan, guided=True, export=False, spare_devices=matching.spare_devices)
+
+
+def _guided(reference: Running, text: str) -> Training:
+    write_whole(reference.files.guide, text)
+    return reference.wait()
+
+
+def differs_by_design(candidate: Training, reference: Training) -> list[str]:
+    """Why two healthy full runs would log other numbers."""
+    facts = {name: value for side in (candidate, reference) for t in side.traces for name, value in t.facts.items()}
+    if not candidate.traces or not reference.traces:
+        return []
+    reasons = []
+    if len(candidate.traces) != len(reference.traces):
+        if facts.get("dropout"):
+            reasons.append("dropout draws other masks on each side")
+        elif unmatched := facts.get("unmatched_draws"):
+            reasons.append(f"each side draws its own random numbers in {unmatched[0]}")
+        if facts.get("batchnorm"):
+            reasons.append("BatchNorm takes its statistics over one rank's batch")
+        if facts.get("instancenorm"):
+            reasons.append("InstanceNorm keeps running statistics of one rank's samples")
+        if facts.get("augmentation"):
+            reasons.append("random augmentation draws differently on each side")
+    firsts = [[trace.steps[0] for trace in side.traces if trace.steps] for side in (candidate, reference)]
+    fingerprinted = all(any(step.fetched or step.inputs for step in steps) for steps in firsts)
+    same_script = replace(reference.setup, ranks=0, force_ranks=True) == replace(
+        candidate.setup, ranks=0, force_ranks=True
+    )
+    if not reasons and same_script and fingerprinted and not same_data(*firsts):
+        reasons.append("the reference could not be given the candidate's samples")
+    return reasons

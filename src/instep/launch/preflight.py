@@ -1,0 +1,81 @@
+"""Proves, before any training, that the provisioned ranks can start, share the run's folder and reach each other."""
+
+import codecs
+import re
+from dataclasses import replace
+from typing import Any
+
+from instep.errors import MachineError
+from instep.launch.training import Runner, count_ranks
+from instep.records.setups import Setup
+
+NO_FRAMEWORK = "Collectives: not proved, as the interpreter has neither torch nor TensorFlow."
+_TIMEOUT_SECONDS = 600
+_IMPORTS = rb"^\s*(from\s+|import\s+([\w. ]+,\s*)*)"
+_IMPORTS_KERAS = re.compile(_IMPORTS + rb"(tensorflow|keras|tf_keras)\b", re.MULTILINE)
+_IMPORTS_TORCH = re.compile(_IMPORTS + rb"torch\b|KERAS_BACKEND.*torch", re.MULTILINE)
+
+
+def prove(runner: Runner, setup: Setup, framework: str | None = None) -> list[str]:
+    """What was proved under the set-up's interpreter and variables. Raises MachineError for what proves false."""
+    probing = replace(
+        setup,
+        script=None,
+        command=(),
+        module="instep.probe.proof",
+        args=(framework or framework_of(setup),),
+        timeout=_TIMEOUT_SECONDS,
+        max_steps=None,
+        trackers=False,
+    )
+    training = runner.train("preflight", probing)
+    if not training.ok:
+        raise MachineError(
+            f"The preflight's collectives broke on {count_ranks(setup.ranks)}. {training.message} "
+            f"Logs: {training.files.root}"
+        )
+    return [
+        f"Devices: {count_ranks(setup.ranks)} on {training.devices.describe()}",
+        *judge(training.files.messages("proof"), setup.ranks),
+    ]
+
+
+def framework_of(setup: Setup) -> str:
+    text = setup.script.read_bytes().removeprefix(codecs.BOM_UTF8) if setup.script else b""
+    on_torch = _IMPORTS_TORCH.search(text) or setup.env.get("KERAS_BACKEND") == "torch"
+    return "tensorflow" if _IMPORTS_KERAS.search(text) and not on_torch else "torch"
+
+
+def judge(proofs: dict[int, Any], ranks: int) -> list[str]:
+    if silent := [rank for rank in range(ranks) if rank not in proofs]:
+        raise MachineError(f"Rank {silent[0]} left no answer in the run's folder. Every node must see INSTEP_HOME.")
+    versions: dict[str, dict[str, str]] = {}
+    for rank in range(ranks):
+        versions.setdefault(proofs[rank]["node"], {}).update(proofs[rank]["versions"])
+    described = {node: ", ".join(map(" ".join, found.items())) for node, found in versions.items()}
+    if len(set(described.values())) > 1:
+        lines = [f"Versions differ. On {node}: {text}" for node, text in described.items()]
+    else:
+        lines = [f"Versions: {next(iter(described.values()))}"]
+    lines.append(f"Run folder: read and written on {', '.join(versions)}")
+
+    tried = {rank: proof for rank, proof in sorted(proofs.items()) if "sum" in proof}
+    if not tried:
+        return [*lines, NO_FRAMEWORK]
+    for rank, proof in tried.items():
+        for what, found, expected in (
+            ("a sum of ones", proof["sum"], ranks),
+            ("the mean of the ranks", proof["mean"], (ranks - 1) / 2),
+            ("a gather of the ranks", proof["gather"], list(range(ranks))),
+        ):
+            if found != expected:
+                raise MachineError(
+                    f"The collectives are wrong: on rank {rank} ({proof['node']}), {what} over {proof['over']} gave "
+                    f"{found}, not {expected}. No verdict from these devices could be trusted."
+                )
+    first = next(iter(tried.values()))
+    return [
+        *lines,
+        f"Collectives over {first['over']}: a sum of ones is {first['sum']:g}, the mean of the ranks is "
+        f"{first['mean']:g}, a gather comes in rank order",
+    ]

@@ -1,0 +1,29 @@
+"""Whether two sides trained on the same samples."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from instep.records.trace import Pass, Step
+
+
+def is_sliced(one: Pass, world: int) -> bool:
+    """Whether each rank loads the global batch, and gives the model a slice of it."""
+    loaded, seen = len(one.fingerprints[0]) if one.fingerprints else 0, one.model_rows or 0
+    return world > 1 and 0 < seen < loaded and abs(seen * world - loaded) < world
+
+
+def same_data(candidate: Sequence[Step], reference: Sequence[Step]) -> bool:
+    """Whether one step had the same samples on both sides, as read or as the model saw them."""
+    fetched = [Counter(mark for step in side for mark in step.fetched) for side in (candidate, reference)]
+    inputs = [
+        Counter(mark for step in side for rows in step.inputs for mark in rows) for side in (candidate, reference)
+    ]
+    if (fetched[0] and fetched[0] == fetched[1]) or (inputs[0] and inputs[0] == inputs[1]):
+        return True
+    samples = [sum(step.samples for step in side) for side in (candidate, reference)]
+    if fetched[1] and Counter(candidate[0].fetched) == fetched[1] and inputs[0].total() == inputs[1].total() > 0:
+        return True  # every rank loaded it all and kept a slice
+    content = [sum(step.content for step in side) for side in (candidate, reference)]
+    # Another machine may make the same data with other last bits.
+    return samples[0] == samples[1] and content[0] > 0 and math.isclose(*content, rel_tol=3e-7)

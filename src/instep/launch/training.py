@@ -1,0 +1,148 @@
+"""One training, from its start to its last process's end."""
+
+import json
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from instep.errors import MachineError
+from instep.launch import environment, keras_crashes
+from instep.launch.engines.base import Allocation, Job
+from instep.launch.environment import check_startable
+from instep.launch.watch import Watch
+from instep.records.folders import TrainingFolder, write_whole
+from instep.records.plan import Plan
+from instep.records.results import CheckResult, Finding, Verdict
+from instep.records.setups import Setup, Training
+from instep.records.store import CaseFolder
+
+__all__ = ["Runner", "Running", "broken", "check_startable"]
+
+_FULL_RUN = Plan()
+_PROGRESS_SECONDS = 10.0
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|memory runs out|MemoryError|ResourceExhausted")
+
+
+@dataclass
+class Runner:
+    """Devices to train on, and a folder for what the trainings leave."""
+
+    allocation: Allocation
+    folder: CaseFolder
+    progress: Callable[[str], None] = lambda _: None
+    cancelled: Callable[[], bool] = lambda: False
+
+    def train(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Training:
+        with self.start(name, setup, plan) as running:
+            return running.wait()
+
+    @contextmanager
+    def start(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Iterator["Running"]:
+        """Starts a training, and ends it on leaving the block."""
+        files = self.folder.training(name)
+        files.output.mkdir()
+        (files.work / "data").mkdir(parents=True)
+        # Not in the run's folder: sockets are made there, and their paths can't be long.
+        temporary = Path(tempfile.gettempdir()) / f"instep-{secrets.token_hex(4)}"
+        plan = replace(
+            plan,
+            folder=str(files.root),
+            temporary=str(temporary),
+            ranks=setup.ranks,
+            force_ranks=setup.force_ranks,
+            layout="command" if setup.command else "ranks",
+            seed=setup.seed,
+            steps=plan.steps or setup.max_steps,
+            gpu=self.allocation.devices.kind == "gpu",
+            trackers=setup.trackers and not plan.pinned,
+        )
+        write_whole(files.plan, json.dumps(asdict(plan)))
+        processes = environment.processes(setup, plan, self.allocation)
+        job = self.allocation.start(processes, files, temporary)
+        try:
+            yield Running(self, name, setup, plan, files, job, Watch(files, len(processes)))
+        finally:
+            job.stop()
+
+
+@dataclass
+class Running:
+    runner: Runner
+    name: str
+    setup: Setup
+    plan: Plan
+    files: TrainingFolder
+    job: Job
+    watch: Watch
+
+    def wait(self) -> Training:
+        self.runner.progress(f"{self.name}: training on {count_ranks(self.setup.ranks)}")
+        started = reported = time.monotonic()
+        while (ending := self.watch.poll(wait_for_exit=not self.plan.pinned)) is None:
+            now = time.monotonic()
+            if self.runner.cancelled():
+                raise MachineError("The run was cancelled.")
+            if self.setup.timeout and now - started > self.setup.timeout:
+                ending = self.watch.timed_out(self.setup.timeout)
+                break
+            self.job.verify()
+            if now - reported > _PROGRESS_SECONDS:
+                self.runner.progress(f"{self.name}: step {self.watch.steps} after {now - started:.0f} s")
+                reported = now
+            time.sleep(0.04 if now - started < 30 else 0.2)
+        self.job.stop()
+        return Training(
+            setup=self.setup,
+            files=self.files,
+            devices=self.runner.allocation.devices,
+            status=ending.status,
+            seconds=time.monotonic() - started,
+            message=self._without_secrets(ending.message),
+            log=self._without_secrets(ending.log),
+        )
+
+    def _without_secrets(self, text: str) -> str:
+        for secret in filter(None, self.setup.secrets.values()):
+            text = text.replace(secret, "***")
+        return text
+
+
+def count_ranks(ranks: int) -> str:
+    return "1 process" if ranks == 1 else f"{ranks} ranks"
+
+
+def broken(check: str, side: str, training: Training) -> CheckResult:
+    """The result of a check whose training did not end well."""
+    where = f"Logs: {training.files.root}"
+    if known := keras_crashes.recognise(training):
+        summary = f"{training.setup.title}: the {side} runs into a known fault of Keras"
+        return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[known], details=[where])
+    if training.status == "diverged":
+        finding = Finding(
+            cause="ranks-diverge",
+            stage="control",
+            step=min((trace.steps[-1].step + 1 if trace.steps else 0 for trace in training.traces), default=0),
+            ranks=[trace.header.rank for trace in training.traces],
+            message=f"{training.message}\n{training.log}",
+            hint="Every rank must make the same collective calls in the same order: give each the same number of "
+            "batches, and reduce a value across the ranks before you branch or stop on it.",
+        )
+        summary = f"{training.setup.title}: the {side}'s ranks diverge"
+        return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[finding], details=[where])
+    details = [where]
+    if side == "reference" and _OUT_OF_MEMORY.search(training.message + training.log):
+        details.insert(0, _TOO_BIG)
+    summary = f"The {side} ({training.setup.title}) broke. {training.message}"
+    return CheckResult(check=check, verdict=Verdict.ERROR, summary=summary, log=training.log, details=details)
+
+
+_TOO_BIG = (
+    "The global batch doesn't fit on the reference's device. Give the check arguments of its own for a smaller batch "
+    "or model (after SCRIPT, or `steps: {args: [...]}` in a suite), or spread the reference over several ranks "
+    "(--reference-ranks, or `reference: {ranks: N}`)."
+)

@@ -1,0 +1,100 @@
+"""The files of one training. The probe and the orchestrator both take their names from here."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from instep.records.trace import RankTrace, read_rank
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Writes a file so that no reader, crash or full disk ever leaves half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
+    try:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> Any:
+    """The content of a file made by `write_whole`, or None while there is none."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+@dataclass(frozen=True)
+class TrainingFolder:
+    root: Path
+
+    @property
+    def plan(self) -> Path:
+        return self.root / "plan.json"
+
+    @property
+    def output(self) -> Path:
+        """What `{output}` stands for. Writes to it go straight through."""
+        return self.root / "output"
+
+    @property
+    def written(self) -> Path:
+        """What the training wrote anywhere else, under the absolute path that it asked for."""
+        return self.root / "written"
+
+    @property
+    def work(self) -> Path:
+        """What processes tell each other while they run. It is removed once the case is judged."""
+        return self.root / "work"
+
+    @property
+    def guide(self) -> Path:
+        return self.work / "guide.json"
+
+    @property
+    def removed(self) -> Path:
+        """Marks of the user's files that the training believes it removed."""
+        return self.work / "removed"
+
+    @property
+    def programs(self) -> Path:
+        """The `rm`, `mv` and others that its shell commands find first."""
+        return self.work / "bin"
+
+    @property
+    def mlflow(self) -> Path:
+        """The store that MLflow gets in place of the user's."""
+        return self.work / "mlflow"
+
+    def log(self, process: int) -> Path:
+        return self.root / f"rank-{process}.log"
+
+    def trace(self, rank: int) -> Path:
+        return self.root / f"trace-{rank}.jsonl"
+
+    def traces(self) -> list[RankTrace]:
+        """Every rank's trace, in rank order."""
+        found = (read_rank(path) for path in self.root.glob("trace-*.jsonl"))
+        return sorted((trace for trace in found if trace), key=lambda trace: trace.header.rank)
+
+    def message(self, kind: str, number: int | str) -> Path:
+        """A small JSON file that a process leaves for the others, such as its heartbeat or its exit status."""
+        return self.work / f"{kind}-{number}.json"
+
+    def messages(self, kind: str) -> dict[int, Any]:
+        return {int(path.stem.rpartition("-")[2]): read_json(path) for path in self.work.glob(f"{kind}-*.json")}
+
+    def data(self, kind: str, rank: int, number: int) -> Path:
+        """What a rank keeps for the reference to replay: a pass's indices, a batch's samples, its random draws."""
+        return self.work / "data" / f"{kind}-{rank}-{number}"
+
+    def as_written(self, path: Path) -> Path:
+        """Where the file is that the training believes it wrote to the absolute `path`."""
+        path = path.resolve()
+        return path if path.is_relative_to(self.root) else self.written / path.relative_to(path.anchor)

@@ -1,0 +1,66 @@
+"""What to train, and how a training ended."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from instep.records.folders import TrainingFolder
+from instep.records.trace import RankTrace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """One side of a case. Exactly one of `script`, `module` and `command` is set."""
+
+    script: Path | None = None  # absolute
+    module: str | None = None
+    command: tuple[str, ...] = ()  # starts its own ranks
+    args: tuple[str, ...] = ()
+    cwd: Path
+    ranks: int
+    force_ranks: bool = True  # False lets a script or command that starts its own ranks keep its own number
+    python: str | None = None  # None: the interpreter that runs instep
+    env: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # more variables, which are never stored
+    seed: int = 0
+    timeout: float | None = None  # seconds
+    max_steps: int | None = None
+    trackers: bool = False
+    match_batch: bool = True  # for a reference: False if its own arguments set its batch
+
+    @property
+    def title(self) -> str:
+        return self.script.name if self.script else self.module or " ".join(self.command)
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: Literal["gpu", "cpu"]
+    backend: Literal["nccl", "gloo"]
+    names: tuple[str, ...]  # one per GPU, or the processor's
+
+    def describe(self) -> str:
+        return f"{'GPUs' if self.kind == 'gpu' else 'CPU processes'} with {self.backend} ({self.names[0]})"
+
+
+@dataclass(kw_only=True)
+class Training:
+    """A training that has ended, well or badly."""
+
+    setup: Setup
+    files: TrainingFolder
+    devices: Devices
+    # "budget": stopped at its step budget. "diverged": its ranks took different paths, then hung or crashed.
+    status: Literal["finished", "budget", "crashed", "timeout", "diverged"]
+    seconds: float
+    message: str = ""  # why it broke, in a sentence
+    log: str = ""  # the first traceback, or where each rank stands
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("finished", "budget")
+
+    @cached_property
+    def traces(self) -> list[RankTrace]:
+        return self.files.traces()

@@ -1,0 +1,1 @@
+"""What is kept of runs: their store, baselines and trends."""

@@ -1,0 +1,148 @@
+"""Prefect's server and worker as child processes that can't outlive instep."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+import psutil
+from filelock import FileLock
+from prefect.client.orchestration import get_client
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from instep.errors import InputError, MachineError
+from instep.records import store
+from instep.server import lifeline
+
+LOOPBACK = "127.0.0.1"
+START_SECONDS = 300
+STOP_SECONDS = 20
+
+
+@dataclass
+class Service:
+    name: str
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+    def verify(self) -> None:
+        if self.process.poll() is not None:
+            last = "\n".join(self.log.read_text(errors="replace").splitlines()[-8:])
+            raise MachineError(f"Prefect's {self.name} stopped. The end of {self.log}:\n{last}")
+
+
+@contextmanager
+def _service(name: str, arguments: list[str], env: dict[str, str]) -> Iterator[Service]:
+    log = store.service_log(name)
+    log.parent.mkdir(parents=True, exist_ok=True)
+    if log.exists() and log.stat().st_size > 10_000_000:
+        log.replace(log.with_suffix(".old"))
+    # -P: a file in the user's folder must not be taken for one of the service's modules.
+    command = [sys.executable, "-I", "-S", lifeline.__file__, sys.executable, "-P", "-m", *arguments]
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=os.environ | env, start_new_session=True
+        )
+    with process:  # closes the lifeline's input, and waits
+        yield Service(name, process, log)
+
+
+@contextmanager
+def connected(*, lasting: bool = False, port: int = 0) -> Iterator[Service | None]:
+    """Points Prefect at the server of PREFECT_API_URL or, where that is unset, at one that is started for the block.
+
+    A lasting server also has the UI, the scheduler and automations.
+    """
+    settings = get_current_settings()
+    if settings.api.url:
+        _greet(settings.api.url)
+        yield None
+        return
+    port = _free(port)
+    url = f"http://{LOOPBACK}:{port}/api"
+    env = {
+        "PREFECT_API_URL": url,
+        # By default any page that is open in the user's browser could call the server, and so start programs.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"http://{LOOPBACK}:{port},http://localhost:{port}",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    }
+    if lasting:
+        env["PREFECT_SERVER_UI_API_URL"] = os.environ.get("PREFECT_SERVER_UI_API_URL", "/api")
+    else:
+        env |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
+    uvicorn = ["uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
+    settings.home.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with FileLock(settings.home / "instep-start.lock"):  # two first starts would race on the database's migration
+            server = stack.enter_context(_service("server", [*uvicorn, "--host", LOOPBACK, "--port", str(port)], env))
+            _await_health(server, url)
+        for name in ("no_proxy", "NO_PROXY"):
+            os.environ[name] = ",".join(filter(None, [os.environ.get(name) or os.environ.get("NO_PROXY"), LOOPBACK]))
+        stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
+        yield server
+
+
+@contextmanager
+def worker(pool: str) -> Iterator[Service]:
+    env = {"PREFECT_API_URL": str(get_current_settings().api.url)}
+    arguments = ["prefect", "--no-prompt", "worker", "start", "--pool", pool, "--type", "process"]
+    with _service("worker", arguments, env) as service:
+        try:
+            yield service
+        finally:
+            _end_flow_runs(service)
+
+
+def _end_flow_runs(worker: Service) -> None:
+    """A worker that is stopped kills its flow runs, which leaves them Running. Ended first, they report a crash."""
+    with suppress(psutil.NoSuchProcess):
+        services = psutil.Process(worker.process.pid).children() if worker.process.poll() is None else []
+        runs = [run for process in services for run in process.children()]
+        for run in runs:
+            run.terminate()
+        psutil.wait_procs(runs, timeout=STOP_SECONDS)
+
+
+def _free(port: int) -> int:
+    with socket.socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((LOOPBACK, port))
+        except OSError as error:
+            raise InputError(
+                f"Can't listen on port {port}: {error.strerror}. Choose another with --port or, if a Prefect server "
+                f"is there, join it with PREFECT_API_URL=http://{LOOPBACK}:{port}/api."
+            ) from None
+        return int(listener.getsockname()[1])
+
+
+def _await_health(server: Service, url: str) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    with httpx.Client(trust_env=False) as client:
+        while time.monotonic() < deadline:
+            server.verify()
+            try:
+                client.get(f"{url}/health").raise_for_status()
+                return
+            except httpx.HTTPError:
+                time.sleep(0.1)
+    raise MachineError(f"Prefect's server did not answer within {START_SECONDS} s. See {server.log}.")
+
+
+def _greet(url: str) -> None:
+    try:
+        with get_client(sync_client=True) as client:
+            client.read_flows(limit=1)
+    except Exception as error:
+        address = urlsplit(url).netloc.rpartition("@")[2] or url
+        raise MachineError(
+            f"The Prefect server at {address} can't be used ({type(error).__name__}). Start it and check "
+            "PREFECT_API_URL and its credentials, or unset that to run without a server."
+        ) from None

@@ -1,0 +1,1 @@
+"""The step check: experiments, their measurement, and the rules that name a cause."""

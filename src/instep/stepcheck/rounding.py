@@ -1,0 +1,48 @@
+"""How large a gap rounding can explain. docs/method.md has the measurements behind these numbers."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from instep.stepcheck.sides import Array, norm
+
+OF_ITSELF = 1e-4  # a gradient's limit, as a share of its own norm
+OF_THE_WHOLE = 1e-6  # plus this share of the whole gradient's norm, as some are zero in exact arithmetic
+BETWEEN_RANKS = 1e-5  # replicas hold the same bits; only their sketches round differently
+OF_A_NORM = 5e-3  # clipping's factor: a float32 norm over tens of millions of elements is that coarse
+OF_THE_UPDATE = 1e-3
+ULPS = 1e-6  # an update is a difference of weights, and can't be more exact than they are
+OF_A_VALUE = 1e-4  # losses, logged figures, buffers, initial weights
+TIMES_THE_NOISE = 10.0
+
+
+@dataclass
+class Noise:
+    """What an ulp's nudge did to the reference: by stage and tensor, its gap as a multiple of the usual limit."""
+
+    ratios: dict[tuple[str, str], float] = field(default_factory=dict)
+    metrics: set[str] = field(default_factory=set)  # logged values that don't repeat, such as timings
+
+    def widen(self, stage: str, names: list[str], limits: Array) -> Array:
+        factors = [max(1.0, TIMES_THE_NOISE * self.ratios.get((stage, name), 0.0)) for name in names]
+        return np.asarray(limits * factors)
+
+
+def gradient_limits(reference: Array) -> Array:
+    norms = norm(reference)
+    return np.asarray(OF_ITSELF * norms + OF_THE_WHOLE * norm(norms) + 1e-30)
+
+
+def ranks_apart(sketches: Array) -> Array:
+    """`[rank, tensor]`: whether a rank's copy differs from rank 0's."""
+    return np.asarray(norm(sketches - sketches[0]) > BETWEEN_RANKS * norm(sketches).max(axis=0))
+
+
+def relative(gap: float, size: float) -> float:
+    return float(gap / size) if size else 1.0
+
+
+def short(number: float) -> str:
+    """One significant digit: 6e-1."""
+    mantissa, _, exponent = f"{number:.0e}".partition("e")
+    return f"{mantissa}e{int(exponent)}" if exponent else mantissa

@@ -1,0 +1,87 @@
+"""One side's traces, step by step, with the sketches as arrays."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instep.records.trace import BUCKETS, PART_GROUPS, RankTrace, Sketch, Step, part_group
+
+Array = NDArray[np.float64]
+_ZERO = np.zeros(BUCKETS)
+
+
+def unpack(sketch: Sketch) -> Array:
+    return np.frombuffer(base64.b64decode(sketch), dtype="<f4").astype(np.float64)
+
+
+def norm(sketches: Array) -> Any:
+    return np.linalg.norm(sketches, axis=-1)
+
+
+def whole_model(names: Sequence[str], sketches: Array) -> Array:
+    """Tensors' sketches, `[tensor, bucket]`, in the form of `Step.parts`."""
+    sections = np.zeros((PART_GROUPS, BUCKETS))
+    np.add.at(sections, [part_group(name) for name in names], sketches)
+    return sections.ravel()
+
+
+def names_in(steps: Iterable[Step], field: str) -> list[str]:
+    return list(dict.fromkeys(name for step in steps for name in getattr(step, field)))
+
+
+@dataclass
+class Side:
+    traces: list[RankTrace]
+
+    @property
+    def world(self) -> int:
+        return len(self.traces)
+
+    @property
+    def ranks(self) -> list[int]:
+        return [trace.header.rank for trace in self.traces]
+
+    @cached_property
+    def records(self) -> list[list[Step]]:
+        """Each call of an optimizer, as every rank recorded it."""
+        return [list(steps) for steps in zip(*(trace.steps for trace in self.traces), strict=False)]
+
+    @cached_property
+    def sharded(self) -> set[str]:
+        return {name for trace in self.traces for step in trace.steps for name in step.sharded}
+
+    @cached_property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: shape for steps in self.records for name, shape in steps[0].shapes.items()}
+
+    def fact(self, name: str) -> Any:
+        return next((trace.facts[name] for trace in self.traces if trace.facts.get(name)), None)
+
+    def listed(self, name: str) -> list[str]:
+        """A fact that is a list, over all ranks."""
+        return list(dict.fromkeys(item for trace in self.traces for item in trace.facts.get(name, [])))
+
+    def sketches(self, record: int, field: str, names: Sequence[str], *, add_shards: bool = True) -> Array:
+        """`[rank, tensor, bucket]`, with zeros for a tensor that is missing. Each rank gets a sharded tensor whole."""
+        found = np.zeros((self.world, len(names), BUCKETS))
+        for rank, step in enumerate(self.records[record]):
+            stored = getattr(step, field) or (step.gradient if field == "before_clipping" else {})
+            for place, name in enumerate(names):
+                found[rank, place] = unpack(stored[name]) if name in stored else _ZERO
+        if add_shards and (split := [place for place, name in enumerate(names) if name in self.sharded]):
+            found[:, split] = found[:, split].sum(axis=0)
+        return found
+
+    def loss(self, record: int) -> float | None:
+        losses = [step.loss for step in self.records[record]]
+        return None if None in losses else sum(loss or 0.0 for loss in losses) / len(losses)
+
+    def parts(self, record: int) -> Array:
+        """Each backward pass's own gradient, `[pass, bucket]`, scaled so that their sum is the ranks' mean."""
+        stored = [unpack(part) for step in self.records[record] for part in step.parts]
+        return np.array(stored).reshape(-1, PART_GROUPS * BUCKETS) / self.world
