@@ -42,7 +42,7 @@ def train(folder, ours=(), theirs=(), *, ranks=2, **given):
 def judge(runs, check, **given):
     """Judges the same trainings by other options."""
     asked = options(runs.options.folder, **given) if given else runs.options
-    runs = replace(runs, options=asked, gate=full.Gate.of(asked))
+    runs = replace(runs, options=asked, gate=full_runs.Gate.of(asked))
     return full_runs.judge(full_runs.collect(runs, CaseFolder(asked.folder / "case")), check)
 
 
