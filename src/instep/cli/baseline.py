@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from instep.errors import InputError
+from instep.records.store import RunFolder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +30,9 @@ def run(options: argparse.Namespace) -> int:
 
 def _accept(options: argparse.Namespace) -> list[str]:
     from instep.records.numbers import counted
-    from instep.runs.accept import accept, cases_of, find_run
+    from instep.runs.accept import accept, cases_of
 
-    found = find_run(options.given)
+    found = _find_run(options.given)
     cases = cases_of(found, options.case)
     lines = []
     for path, entries in accept(cases, options.output).items():
@@ -48,11 +49,11 @@ def _accept(options: argparse.Namespace) -> list[str]:
 
 def _export(options: argparse.Namespace) -> list[str]:
     from instep.records.folders import write_whole
-    from instep.runs.accept import cases_of, find_run, nvidia_curves, nvidia_throughput
+    from instep.runs.accept import cases_of, nvidia_curves, nvidia_throughput
 
     if not (options.throughput or options.inference or options.curves):
         raise InputError("Say what to write, with --throughput, --inference or --curves.")
-    cases = cases_of(find_run(options.given), options.case)
+    cases = cases_of(_find_run(options.given), options.case)
     documents = [
         (options.throughput, options.throughput and nvidia_throughput(cases)),
         (options.inference, options.inference and nvidia_throughput(cases, inference=True)),
@@ -65,3 +66,11 @@ def _export(options: argparse.Namespace) -> list[str]:
         if path:
             write_whole(path, json.dumps(document, indent=4, allow_nan=False) + "\n")
     return [f"Wrote {path}" for path, _ in documents if path]
+
+
+def _find_run(given: str) -> RunFolder:
+    from instep.runs.accept import find_run
+    from instep.suite.load import load_suite
+
+    path = Path(given).expanduser()
+    return find_run(load_suite(path).name if path.is_file() and path.suffix != ".json" else given)

@@ -66,10 +66,6 @@ def find_run(given: str) -> RunFolder:
         return RunFolder(path.resolve())
     if path.suffix == ".json" and path.is_file():
         return RunFolder(Path(_read_result(path)["folder"]))
-    if path.is_file():
-        from instep.suite.load import load_suite
-
-        given = load_suite(path).name
     known = [run for run in store.suite_runs() if run.result.is_file()]
     if given == "latest":
         found = [run for run in known if "cases" in json.loads(run.result.read_bytes())][:1]
