@@ -99,7 +99,7 @@ def comparing(steps, tensors):
     return once
 
 
-PINNED = Plan(pinned=True, steps=1000)
+PINNED = Plan.step_check(1000)
 MEASURES = {
     "small": (
         "instep check, small script / torchrun",

@@ -14,7 +14,7 @@ from instep.launch import environment
 from instep.launch.engines import hardware
 from instep.launch.engines.local import LocalEngine
 from instep.launch.training import Runner
-from instep.records.plan import Plan
+from instep.records.plan import STEP_CHECK, Plan
 from instep.records.setups import Setup
 from instep.records.store import CaseFolder
 
@@ -110,10 +110,10 @@ def test_each_rank_gets_torchruns_environment_and_its_own_gpu(three_gpus, tmp_pa
 @pytest.mark.parametrize(
     ("ranks", "plan", "threads"),
     [
-        (4, {"pinned": True}, "2"),
-        (1, {"pinned": True, "guided": True}, "8"),
-        (2, {"pinned": True, "guided": True}, "4"),
-        (1, {"guided": True}, "2"),  # a full run's reference is timed against a rank
+        (4, {"controls": STEP_CHECK}, "2"),
+        (1, {"controls": STEP_CHECK, "is_reference": True}, "8"),
+        (2, {"controls": STEP_CHECK, "is_reference": True}, "4"),
+        (1, {"is_reference": True}, "2"),  # a full run's reference is timed against a rank
     ],
 )
 def test_only_the_step_checks_reference_takes_over_the_idle_cores(tmp_path, monkeypatch, ranks, plan, threads):

@@ -13,7 +13,7 @@ dist.init_process_group("nccl", device_id=torch.device(rank))
 
 def controls(training):
     assert training.ok, training.message + training.log
-    return training.traces[0].facts.get("controls", [])
+    return [control.value for control in training.traces[0].facts.controls]
 
 
 def test_a_script_written_for_cuda_runs_on_cpu_ranks(train):

@@ -8,6 +8,8 @@ import threading
 
 import pytest
 
+from instep.records.plan import STEP_CHECK
+
 
 @pytest.fixture
 def listener():
@@ -80,7 +82,7 @@ def test_wandb_and_mlflow_hear_nothing_and_their_values_are_recorded(project, li
         env=listener.env,
     )
     assert listener.heard == []
-    assert project.trace.facts["blocked"] == ["wandb", "mlflow"]
+    assert project.trace.facts.blocked == ("wandb", "mlflow")
     assert logged(project.trace) == [
         ("wandb", "loss", 0.5, 7),
         ("wandb", "val/accuracy", 0.25, 7),
@@ -123,10 +125,10 @@ def test_junk_weights_never_reach_the_hub(project, listener):
         """,
         env=listener.env,
         trackers=True,
-        pinned=True,
+        controls=STEP_CHECK,
     )
     assert listener.heard == []
-    assert project.trace.facts["blocked"] == ["push_to_hub"]
+    assert project.trace.facts.blocked == ("push_to_hub",)
 
 
 def test_downloads_from_the_hub_work_and_are_made_once(project, listener):
@@ -169,7 +171,7 @@ def test_the_trainer_and_accelerate_with_trackers_and_pushes(train, listener):
     )
     assert training.ok, training.log
     assert listener.heard == []
-    assert set(training.traces[0].facts["blocked"]) == {"wandb", "mlflow", "push_to_hub"}
+    assert set(training.traces[0].facts.blocked) == {"wandb", "mlflow", "push_to_hub"}
     for trace in training.traces:
         assert [(source, label) for source, name, _, label in logged(trace) if "loss" in name] == [
             ("transformers", step) for step in (1, 2, 2)
@@ -250,7 +252,7 @@ def test_other_trackers_hear_nothing(project, listener, package):
         pytest.skip(f"needs {package}")
     project.run_harmlessly(f"        import {package}{OTHERS[package]}", env=listener.env)
     assert listener.heard == []
-    assert project.trace.facts["blocked"] == [package.removesuffix("_ml")]
+    assert project.trace.facts.blocked == (package.removesuffix("_ml"),)
 
 
 @pytest.mark.exhaustive

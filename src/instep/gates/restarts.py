@@ -47,7 +47,7 @@ def check_resume(runner: Runner, setup: Setup, *, args: Sequence[str] = (), afte
         if not restarted.ok:
             return _failed_to_restart(restarted, turns[0][place].step)
         whole = unbroken.status == restarted.status == "finished"
-        adaptive = "rate_follows_metric" in unbroken.traces[0].facts
+        adaptive = unbroken.traces[0].facts.rate_follows_metric
         theirs = _records(restarted, Turn, len(turns))
         restarts.append(judge_restart(turns, theirs, place, whole=whole, adaptive=adaptive))
         if any(finding.severity == "fault" for finding in restarts[-1].findings):
@@ -124,8 +124,11 @@ def _cannot_judge(check: str, training: Training) -> CheckResult | None:
         return _undecided(
             check, "nothing-learned", "It made no optimizer step", "Give it arguments with which it trains."
         )
-    if unsupported := traces[0].facts.get("unsupported"):
+    if unsupported := traces[0].facts.unsupported:
         return _undecided(check, "unsupported", f"instep can't follow {unsupported[0]}", f"Leave {check} out here.")
+    if missing := traces[0].facts.missing_patches:
+        summary = f"instep can't watch {missing[0]}, which the installed version lacks"
+        return _undecided(check, "unsupported", summary, "Upgrade instep, or train with an earlier version.")
     return None
 
 

@@ -75,7 +75,7 @@ def _inference(traces: Sequence[RankTrace]) -> tuple[float | None, float]:
     """The ranks' median rates added up, without each one's first pass, and the longest time that any spent on them."""
     rates, spent = [], [0.0]
     for trace in traces:
-        passes = [(samples, seconds) for samples, seconds in trace.facts.get("inference", []) if samples and seconds]
+        passes = [(samples, seconds) for samples, seconds in trace.facts.inference if samples and seconds]
         if passes := passes[1:] or passes:
             rates.append(statistics.median(samples / seconds for samples, seconds in passes))
             spent.append(sum(seconds for _, seconds in passes))

@@ -97,7 +97,11 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
 def _threads(setup: Setup, plan: Plan, allocation: Allocation) -> int:
     """A step check's reference takes over the candidate's cores. In a full run that would distort its speed."""
     first, used = allocation.slots[0], allocation.slots[: setup.ranks]
-    if plan.gpu or not (plan.pinned and plan.guided) or any(slot.node != first.node for slot in used):
+    if (
+        plan.gpu
+        or not (plan.controls.pinned_weights and plan.is_reference)
+        or any(slot.node != first.node for slot in used)
+    ):
         return first.threads
     at_hand = sum(slot.threads for slot in allocation.slots if slot.node == first.node)
     return max(first.threads, min(at_hand, hardware.cores()) // len(used))

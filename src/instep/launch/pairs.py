@@ -3,10 +3,10 @@
 import json
 from dataclasses import replace
 
-from instep.launch import guide
-from instep.launch.guide import Matching
+from instep.launch.matching import Matching, corrected, reference_plan
 from instep.launch.samples import same_data
 from instep.launch.training import Runner, Running
+from instep.records.facts import Facts
 from instep.records.folders import write_whole
 from instep.records.plan import Plan
 from instep.records.setups import Setup, Training
@@ -37,15 +37,17 @@ def follow(
     failures: list[Training] = []
     for attempt in range(_MOST_ATTEMPTS + 1):
         last_try = attempt == _MOST_ATTEMPTS or matching.batches != 1 or matching.widen
-        text = json.dumps(guide.build(candidate, setup, matching, pinned=plan.pinned, last_try=last_try))
+        text = json.dumps(
+            reference_plan(candidate, setup, matching, pinned=plan.controls.pinned_weights, last_try=last_try)
+        )
         if waiting:
             reference, waiting = _guided(waiting, text), None
         else:
             with runner.start(name, setup, as_reference(plan, matching)) as running:
                 reference = _guided(running, text)
         failures += [reference] * (reference.status == "crashed")
-        better = guide.corrected(matching, candidate, reference)
-        cut_short = any(trace.facts.get("wrong_batch") for trace in reference.traces)
+        better = corrected(matching, candidate, reference)
+        cut_short = any(trace.facts.wrong_batch for trace in reference.traces)
         if better is None and not cut_short:
             break
         matching = better or replace(matching, widen=True)
@@ -53,7 +55,8 @@ def follow(
 
 
 def as_reference(plan: Plan, matching: Matching) -> Plan:
-    return replace(plan, guided=True, export=False, spare_devices=matching.spare_devices)
+    observed = replace(plan.observed, sample_copies=False)
+    return replace(plan, is_reference=True, observed=observed, spare_devices=matching.spare_devices)
 
 
 def _guided(reference: Running, text: str) -> Training:
@@ -63,20 +66,20 @@ def _guided(reference: Running, text: str) -> Training:
 
 def differs_by_design(candidate: Training, reference: Training) -> list[str]:
     """Why two healthy full runs would log other numbers."""
-    facts = {name: value for side in (candidate, reference) for t in side.traces for name, value in t.facts.items()}
+    facts = Facts.of_any(trace.facts for side in (candidate, reference) for trace in side.traces)
     if not candidate.traces or not reference.traces:
         return []
     reasons = []
     if len(candidate.traces) != len(reference.traces):
-        if facts.get("dropout"):
+        if facts.dropout:
             reasons.append("dropout draws other masks on each side")
-        elif unmatched := facts.get("unmatched_draws"):
+        elif unmatched := facts.unmatched_draws:
             reasons.append(f"each side draws its own random numbers in {unmatched[0]}")
-        if facts.get("batchnorm"):
+        if facts.batchnorm:
             reasons.append("BatchNorm takes its statistics over one rank's batch")
-        if facts.get("instancenorm"):
+        if facts.instancenorm:
             reasons.append("InstanceNorm keeps running statistics of one rank's samples")
-        if facts.get("augmentation"):
+        if facts.augmentation:
             reasons.append("random augmentation draws differently on each side")
     firsts = [[trace.steps[0] for trace in side.traces if trace.steps] for side in (candidate, reference)]
     fingerprinted = all(any(step.fetched or step.inputs for step in steps) for steps in firsts)

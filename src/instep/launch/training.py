@@ -59,7 +59,7 @@ class Runner:
             seed=setup.seed,
             steps=plan.steps or setup.max_steps,
             gpu=self.allocation.devices.kind == "gpu",
-            trackers=setup.trackers and not plan.pinned,
+            trackers=setup.trackers and not plan.controls.pinned_weights,
         )
         write_whole(files.plan, json.dumps(asdict(plan)))
         processes = environment.processes(setup, plan, self.allocation)
@@ -83,7 +83,7 @@ class Running:
     def wait(self) -> Training:
         self.runner.progress(f"{self.name}: training on {count_ranks(self.setup.ranks)}")
         started = reported = time.monotonic()
-        while (ending := self.watch.poll(wait_for_exit=not self.plan.pinned)) is None:
+        while (ending := self.watch.poll(wait_for_exit=not self.plan.controls.pinned_weights)) is None:
             now = time.monotonic()
             if self.runner.cancelled():
                 raise MachineError("The run was cancelled.")

@@ -91,7 +91,7 @@ class Recorder:
     @property
     def guide(self) -> dict[str, Any]:
         """What a reference must know of the candidate; empty elsewhere. Waits until the candidate has run."""
-        while self.plan.guided and self._guide is None:
+        while self.plan.is_reference and self._guide is None:
             self._guide = read_json(self.files.guide)
             if self._guide is None:
                 time.sleep(0.01)
@@ -120,7 +120,7 @@ class Recorder:
         sys.stderr.flush()
         world = self.header.world if self.header else 1
         # Pinned weights are junk: no `finally` block may publish them, so such a rank waits to be ended.
-        while self.plan.pinned or len(self.files.messages("end")) < world:
+        while self.plan.controls.pinned_weights or len(self.files.messages("end")) < world:
             time.sleep(0.05)
         raise SystemExit(0)
 

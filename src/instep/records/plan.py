@@ -1,10 +1,11 @@
-"""What the orchestrator asks of the probe in one training."""
+"""What the orchestrator asks of the probe in one training: what to record, and what to change."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from instep.records.folders import TrainingFolder
 
@@ -12,29 +13,77 @@ PLAN_VARIABLE = "INSTEP_PLAN"
 
 
 @dataclass(frozen=True)
+class Observed:
+    """What is recorded beyond each step's time, loss and rate, and the logs. None of it changes the training."""
+
+    samples: bool = False  # fingerprints of all samples, and not just of the first steps'
+    sample_copies: bool = False  # the samples themselves, where indices won't find them on the other side
+    tensors: bool = False  # sketches of each tensor's start, gradient and update, and of the buffers
+    backward_passes: bool = False  # a sketch of each backward pass's own gradient
+    reductions: bool = False  # the collectives behind a logged figure, and the figures that schedulers decide on
+
+
+@dataclass(frozen=True)
+class Controls:
+    """What is changed in the training, so that a legitimate difference doesn't look like a fault. Each stands alone."""
+
+    seeding: bool = False  # of the generators that the script leaves unseeded
+    pinned_weights: bool = False  # set to known values after each step, so that no error builds up
+    pin_seed: int = 0
+    redrawn_weights: dict[str, float] = field(default_factory=dict)  # start from the probe's noise, of this RMS
+    rescaled_weights: bool = False  # start 0.1% larger, so that the first step, which is not pinned, rounds anew
+    nudged_weights: bool = False  # moved by an ulp, to measure what rounding alone does
+    reset_statistics: bool = False  # BatchNorm's, after each step
+    float32: bool = False  # in place of half precision, TF32 and compressed gradients
+    no_dropout: bool = False
+    no_xla: bool = False  # Keras only
+    smooth_kinks: bool = False  # of ReLU and max pooling, in the backward pass
+    seeded_samples: bool = False  # augmentation, collation and Keras's noise follow from the sample alone
+    read_ahead: bool = False  # an epoch's whole order, and a few of its samples, as it begins
+    short_epochs: bool = False
+    accumulation: int = 1  # batches per step: short epochs keep their length modulo this
+    whole_loaders: tuple[str, ...] = ()  # never shortened
+    # These act on a reference alone.
+    matched_samples: bool = False  # it trains on the candidate's
+    matched_batch_size: bool = False  # its own variables are told of the global batch
+    replayed_draws: bool = False  # it gets the random numbers that the ranks drew in each step
+    batchnorm_by_rank: bool = False  # it normalises each rank's samples on their own
+
+
+FULL_RUN = Controls(seeding=True, matched_samples=True, matched_batch_size=True, replayed_draws=True)
+STEP_CHECK = replace(
+    FULL_RUN,
+    pinned_weights=True,
+    reset_statistics=True,
+    float32=True,
+    no_dropout=True,
+    no_xla=True,
+    seeded_samples=True,
+    read_ahead=True,
+    short_epochs=True,
+    batchnorm_by_rank=True,
+)
+
+
+@dataclass(frozen=True)
 class Plan:
+    """By default, that of a full run."""
+
     folder: str = ""
     temporary: str = ""  # the training's own TMPDIR
-    pinned: bool = False  # the step check; otherwise a full run, which only records
+    observed: Observed = Observed()
+    controls: Controls = field(default_factory=lambda: FULL_RUN)
     ranks: int = 1
     force_ranks: bool = True  # hold a script or command that starts its own ranks to that number
-    layout: str = "ranks"  # "ranks": a process each. "command": it starts them itself
+    layout: Literal["ranks", "command"] = "ranks"  # a process for each rank, or a command that starts them itself
     seed: int = 0
     steps: int | None = None  # the budget
     gpu: bool = False
     trackers: bool = False  # let the script reach its experiment trackers
-    guided: bool = False  # a reference: it waits for the guide and takes the candidate's samples
-    # Set by the procedure of the step check, as it learns about the script.
+    is_reference: bool = False  # it waits for a `ReferencePlan`, which is made from the candidate's traces
     spare_devices: int = 0  # shown to a reference whose script refuses to run with one
-    redrawn: dict[str, float] = field(default_factory=dict)  # weights to start from the probe's noise, by their RMS
-    pin_seed: int = 0
-    confirming: bool = False  # smooth the kinks of ReLU and max pooling, and record each backward pass's gradient
-    nudged: bool = False  # move the weights by an ulp, to measure what rounding alone does
-    export: bool = False  # keep the samples themselves, as indices won't find them on the other side
-    accumulation: int = 1  # batches per step: shortened epochs keep their length modulo this
-    whole_loaders: list[str] = field(default_factory=list)  # never shortened
     # Set by the checks of checkpoints.
-    restart: str = ""  # this training's part in them: "unbroken" or "restarted", "saving" or "reloading"
+    restart: Literal["", "unbroken", "restarted", "saving", "reloading"] = ""  # this training's part in them
     snapshots_after: int = 0  # steps before which no checkpoint is restarted from
     saved_by: str = ""  # the folder of the training whose checkpoints are reloaded
 
@@ -43,5 +92,19 @@ class Plan:
         return TrainingFolder(Path(self.folder))
 
     @classmethod
+    def step_check(cls, steps: int | None = None) -> Plan:
+        return cls(observed=Observed(samples=True, tensors=True, reductions=True), controls=STEP_CHECK, steps=steps)
+
+    def confirming(self, on: bool = True) -> Plan:
+        """For a run in which rounding can't pass for a fault, and whose gradients can be taken apart."""
+        controls = replace(self.controls, smooth_kinks=on, rescaled_weights=on)
+        return replace(self, controls=controls, observed=replace(self.observed, backward_passes=on))
+
+    def nudged(self) -> Plan:
+        return replace(self, controls=replace(self.controls, nudged_weights=True))
+
+    @classmethod
     def load(cls, path: str) -> Plan:
-        return cls(**json.loads(Path(path).read_bytes()))
+        stored = json.loads(Path(path).read_bytes())
+        observed, controls = Observed(**stored.pop("observed")), Controls(**stored.pop("controls"))
+        return cls(observed=observed, controls=replace(controls, whole_loaders=tuple(controls.whole_loaders)), **stored)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.errors import InputError
+from instep.records.facts import Applied, Facts
 
 FORMAT = 1
 BUCKETS = 64
@@ -121,7 +122,7 @@ class Pass:
 
 @dataclass
 class Fact:
-    """Something true of the whole training. docs/formats.md lists the names."""
+    """How a file holds a field of `Facts`. A later line replaces an earlier one."""
 
     name: str
     value: Any
@@ -150,8 +151,26 @@ class RankTrace:
     steps: list[Step] = field(default_factory=list)
     logged: list[Logged] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
     end: End | None = None
+
+    def records(self) -> list[Record]:
+        """What a file of this trace holds."""
+        facts = [Fact(name, value) for name, value in vars(self.facts).items() if value]
+        return [self.header, *facts, *self.passes, *self.steps, *self.logged, *([self.end] if self.end else [])]
+
+
+# A stored trace may hold these flags as the list of what they are true of.
+_LISTED_IN = {"batchnorm": "batchnorm_layers", "instancenorm": "instancenorm_buffers"}
+
+
+def _read_fact(facts: Facts, name: str, value: Any) -> None:
+    if isinstance(value, list):
+        value = tuple(tuple(item) if isinstance(item, list) else item for item in value)
+        if name in _LISTED_IN:
+            setattr(facts, name, bool(value))
+            name = _LISTED_IN[name]
+    setattr(facts, name, tuple(map(Applied, value)) if name == "controls" else value)
 
 
 def read_rank(path: Path) -> RankTrace | None:
@@ -179,7 +198,7 @@ def read_rank(path: Path) -> RankTrace | None:
             elif isinstance(record, Pass):
                 passes[record.number] = record
             elif isinstance(record, Fact):
-                trace.facts[record.name] = record.value
+                _read_fact(trace.facts, record.name, record.value)
             else:
                 trace.end = record
     if trace:

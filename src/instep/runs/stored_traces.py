@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from instep.errors import InputError
-from instep.records.trace import Fact, RankTrace, Record, read_rank, to_line
+from instep.records.trace import RankTrace, read_rank, to_line
 
 MAX_BYTES = 1 << 30  # unpacked
 
@@ -17,9 +17,7 @@ def packed(traces: Sequence[RankTrace]) -> bytes:
     """The ranks' JSON Lines, with an empty line after each rank's."""
     lines = []
     for trace in traces:
-        facts = (Fact(name, value) for name, value in trace.facts.items())
-        records: list[Record | None] = [trace.header, *facts, *trace.passes, *trace.steps, *trace.logged, trace.end]
-        lines += [*(to_line(record) for record in records if record), "\n"]
+        lines += [*map(to_line, trace.records()), "\n"]
     return gzip.compress("".join(lines).encode(), mtime=0)
 
 

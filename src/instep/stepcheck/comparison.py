@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from instep.launch.samples import same_data
+from instep.records.facts import Applied
 from instep.records.results import Finding
 from instep.stepcheck import logged, rates, rounding, state
 from instep.stepcheck.gradients import StepGradients
@@ -111,7 +112,7 @@ class _Walk:
             return True
         apart = gradients.between_ranks()
         began_apart = any(f.cause == "ranks-start-apart" and f.severity == "fault" for f in self.result.findings)
-        if not began_apart or candidate.fact("ddp"):
+        if not began_apart or candidate.facts.ddp:
             self._add(apart)
         if self.same_weights:
             self._dropout(record)
@@ -162,13 +163,13 @@ class _Walk:
         elif self._recurs("gradient", record):
             if draws := self._unmatched_draws():
                 self._undecided(_draws_differ(step, draws[0]))
-            elif half := self.candidate.fact("low_precision") or self.reference.fact("low_precision"):
+            elif half := self.candidate.facts.low_precision or self.reference.facts.low_precision:
                 self._undecided(_too_coarse(step, half))
             else:
                 self._add(finding)
 
     def _unmatched_draws(self) -> list[str]:
-        return [*self.candidate.listed("unmatched_draws"), *self.reference.listed("unmatched_draws")]
+        return [*self.candidate.facts.unmatched_draws, *self.reference.facts.unmatched_draws]
 
     def _measure(self, gradients: StepGradients, step: int) -> None:
         result, telling = self.result, gradients.telling
@@ -187,7 +188,7 @@ class _Walk:
         step = gradients.steps[0].step
         if self.rates_differ_from is not None and step >= self.rates_differ_from:
             self._stop_updates(self.rates_differ_from)
-        if self.result.updates_until is not None or self.candidate.fact("low_precision"):
+        if self.result.updates_until is not None or self.candidate.facts.low_precision:
             return
         names = gradients.names
         ours, expected, limits = state.update_gap(
@@ -209,7 +210,7 @@ class _Walk:
         ranks = [rank for rank, step in zip(self.candidate.ranks, steps, strict=True) if step.dropout != expected]
         rates_seen = {tuple(step.dropout) for step in steps}
         # Rates are read from modules, so a side that calls the function has dropout and no rate.
-        functional = all("dropout off" in side.listed("controls") for side in (self.candidate, self.reference))
+        functional = all(Applied.NO_DROPOUT in side.facts.controls for side in (self.candidate, self.reference))
         unknown = functional and len(rates_seen) == 1 and not (expected and steps[0].dropout)
         if ranks and not unknown and all(step.inputs for step in steps):
             rates = steps[self.candidate.ranks.index(ranks[0])].dropout

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep.launch.escapes import escaped_writes
-from instep.launch.guide import Matching
+from instep.launch.matching import Matching
 from instep.launch.pairs import as_reference, follow
 from instep.launch.training import Runner, broken, count_ranks
 from instep.records.plan import Plan
@@ -40,7 +40,7 @@ def check_steps(
     strict: bool = False,
     allow: Collection[str] = (),
 ) -> CheckResult:
-    run = _Run(runner, candidate, reference, Plan(pinned=True, steps=steps or DEFAULT_STEPS))
+    run = _Run(runner, candidate, reference, Plan.step_check(steps or DEFAULT_STEPS))
     try:
         comparison, data_findings = run.investigate()
         result = verdict.conclude(run.title, comparison, data_findings, strict=strict, allow=allow)
@@ -58,7 +58,7 @@ def check_steps(
 
 def record_steps(runner: Runner, setup: Setup, steps: int | None = None) -> Training:
     """A pinned run whose trace can be stored. No later run can confirm it, so its kinks are smoothed at once."""
-    run = _Run(runner, setup, setup, Plan(pinned=True, steps=steps or DEFAULT_STEPS, confirming=True))
+    run = _Run(runner, setup, setup, Plan.step_check(steps or DEFAULT_STEPS).confirming())
     return run.train_candidate()
 
 
@@ -66,12 +66,14 @@ def check_steps_against(
     runner: Runner, setup: Setup, accepted: list[RankTrace], *, strict: bool = False, allow: Collection[str] = ()
 ) -> CheckResult:
     """Tonight's run against a trace from `record_steps`."""
-    tonight = record_steps(runner, setup, accepted[0].facts.get("budget"))
+    tonight = record_steps(runner, setup, accepted[0].facts.budget)
+    if missing := _missing_patches(tonight):
+        return missing
     if not tonight.ok:
         return broken("steps", "candidate", tonight)
     comparison = compare(Side(tonight.traces), Side(accepted))
     if comparison.has(*UNEXPLAINED) or comparison.logged.may_be_timings:
-        plan = replace(Plan.load(str(tonight.files.plan)), nudged=True)
+        plan = Plan.load(str(tonight.files.plan)).nudged()
         if (twin := runner.train("steps-nudged", setup, plan)).ok:
             noise = compare(Side(twin.traces), Side(tonight.traces)).as_noise()
             comparison = compare(Side(tonight.traces), Side(accepted), noise=noise)
@@ -93,18 +95,19 @@ class _Run:
         candidate, reference = self._pair()
         data_findings = _data_findings(candidate, reference)
         comparison = _compare(candidate, reference)
-        changes: dict[str, object] = {}
         if comparison.has("start-differs") and (reason := self._harmless_start(comparison.candidate)):
-            self.plan = replace(self.plan, redrawn=state.differing_weights(comparison.candidate, comparison.reference))
-            if self.plan.redrawn:
+            redrawn = state.differing_weights(comparison.candidate, comparison.reference)
+            if redrawn:
+                self.plan = replace(self.plan, controls=replace(self.plan.controls, redrawn_weights=redrawn))
                 comparison = _compare(*self._pair())
-                data_findings.append(state.redrawn_note(self.plan.redrawn, reason))
+                data_findings.append(state.redrawn_note(redrawn, reason))
+        before = self.plan
         if comparison.has("data-differs") and self._can_export(candidate):
-            changes["export"] = True
+            self.plan = replace(self.plan, observed=replace(self.plan.observed, sample_copies=True))
         if comparison.logged.skipped and comparison.logged.shortened:
-            changes["whole_loaders"] = sorted(comparison.logged.shortened)
-        if changes:
-            self.plan = replace(self.plan, **changes)  # type: ignore[arg-type]
+            whole = tuple(sorted(comparison.logged.shortened))
+            self.plan = replace(self.plan, controls=replace(self.plan.controls, whole_loaders=whole))
+        if self.plan != before:
             comparison = _compare(*self._pair())
         comparison = self._confirm(comparison) if _is_in_doubt(comparison) else comparison
         self._confirm_schedule(comparison)
@@ -116,13 +119,14 @@ class _Run:
         epochs = [one for one in comparison.candidate.traces[0].passes if one.training]
         shortened = sorted({one.loader for one in epochs if one.dropped})
         if finding and shortened and finding.step not in [one.first_step for one in epochs[1:]]:
-            self.plan = replace(self.plan, whole_loaders=[*self.plan.whole_loaders, *shortened], confirming=False)
+            controls = replace(self.plan.controls, whole_loaders=(*self.plan.controls.whole_loaders, *shortened))
+            self.plan = replace(self.plan, controls=controls).confirming(False)
             whole = [f for f in _compare(*self._pair()).findings if f.stage == "lr"]
             comparison.findings = [*(f for f in comparison.findings if f is not finding), *whole]
 
     def _harmless_start(self, candidate: Side) -> str | None:
         """Why no reference could be expected to start from the candidate's weights."""
-        if candidate.fact("initialised_in_shards"):
+        if candidate.facts.initialised_in_shards:
             return "are initialised shard by shard, so their values depend on the rank count"
         again = self.runner.train("steps-candidate", self.candidate, replace(self.plan, steps=1))
         self.trainings.append(again)
@@ -131,12 +135,12 @@ class _Run:
         return None
 
     def _confirm(self, earlier: Comparison) -> Comparison:
-        self.plan = replace(self.plan, confirming=True, pin_seed=1)
+        self.plan = replace(self.plan, controls=replace(self.plan.controls, pin_seed=1)).confirming()
         self.matching = replace(self.matching, merge_evaluation=True)
         candidate, reference = self._pair()
         comparison = _compare(candidate, reference, earlier)
         if comparison.has(*UNEXPLAINED) or comparison.logged.may_be_timings:
-            twin = self._follow("steps-nudged", candidate, replace(self.plan, nudged=True), self.matching)
+            twin = self._follow("steps-nudged", candidate, self.plan.nudged(), self.matching)
             noise = _compare(twin, reference).as_noise()
             comparison = compare(comparison.candidate, comparison.reference, earlier, noise)
         if comparison.logged.may_be_one_shard:
@@ -158,10 +162,10 @@ class _Run:
         for _ in range(4):
             training = self.runner.train("steps-candidate", self.candidate, self.plan)
             self.trainings.append(training)
-            count = _better_accumulation(training, self.plan.accumulation) if training.ok else None
+            count = _better_accumulation(training, self.plan.controls.accumulation) if training.ok else None
             if count is None:
                 break
-            self.plan = replace(self.plan, accumulation=count)
+            self.plan = replace(self.plan, controls=replace(self.plan.controls, accumulation=count))
         return training
 
     def _pair(self) -> tuple[Training, Training]:
@@ -169,14 +173,16 @@ class _Run:
             plan, waiting = self.plan, None
             if self.runner.allocation.devices.kind == "cpu":
                 # It imports its framework meanwhile. On GPUs it would take memory that the candidate needs.
-                guided = as_reference(plan, self.matching)
-                waiting = started.enter_context(self.runner.start("steps-reference", self.reference, guided))
+                following = as_reference(plan, self.matching)
+                waiting = started.enter_context(self.runner.start("steps-reference", self.reference, following))
             candidate = self.train_candidate()
             self._require_comparable(candidate)
             reference, self.matching = follow(
                 self.runner, "steps-reference", self.reference, candidate, plan, self.matching, waiting
             )
         self.trainings.append(reference)
+        if missing := _missing_patches(reference):
+            raise _Ended(missing)
         if not reference.ok:
             raise _Ended(broken("steps", "reference", reference))
         self._name(candidate, reference)
@@ -192,9 +198,11 @@ class _Run:
     def _require_comparable(self, candidate: Training) -> None:
         side = Side(candidate.traces)
         self.title = f"{self.candidate.title}: {count_ranks(side.world or self.candidate.ranks)}"
-        if unsupported := side.listed("unsupported"):
+        if unsupported := side.facts.unsupported:
             message = f"The step check can't vouch for {unsupported[0]}."
             self._inconclusive("unsupported", message, "A suite's parity, accuracy and speed checks still work on it.")
+        if missing := _missing_patches(candidate):
+            raise _Ended(missing)
         if not candidate.ok:
             raise _Ended(broken("steps", "candidate", candidate))
         if not side.traces:
@@ -226,6 +234,16 @@ class _Run:
         passes = [next((one for one in trace.passes if one.training), None) for trace in candidate.traces]
         one_dataset = len({one and one.dataset_mark for one in passes}) == 1 and passes[0] and passes[0].dataset_mark
         return any(passes) and not (one_dataset and self.reference.title != self.candidate.title)
+
+
+def _missing_patches(training: Training) -> CheckResult | None:
+    """A probe that saw less than it must can neither pass a training nor blame it."""
+    if not (missing := Side(training.traces).facts.missing_patches):
+        return None
+    message = f"The step check can't watch {', '.join(missing)}, which the installed version lacks."
+    hint = "Upgrade instep, or train with an earlier version of that library."
+    note = Finding(cause="unsupported", stage="control", severity="note", message=message, hint=hint)
+    return CheckResult(check="steps", verdict=Verdict.INCONCLUSIVE, summary=training.setup.title, findings=[note])
 
 
 def _compare(candidate: Training, reference: Training, earlier: Comparison | None = None) -> Comparison:

@@ -149,7 +149,7 @@ class StepGradients:
         if weights is not None and _unequal(weights) and norm(parts.sum(axis=0) - target) > _EXACT_FIT * norm(target):
             shares = ", ".join(f"{share:.3f}" for share in (weights / weights.sum())[:8])
             evidence = f"The reference weights the ranks' batches {shares}; the candidate weights them equally."
-        elif not len(parts) and len(set(counts)) > 1 and (self.candidate.sharded or self.candidate.fact("no_parts")):
+        elif not len(parts) and len(set(counts)) > 1 and (self.candidate.sharded or self.candidate.facts.no_parts):
             evidence = f"The ranks have {', '.join(map(str, counts))} samples."
         else:
             return None
@@ -229,7 +229,7 @@ class StepGradients:
     def _why_not_synced(self, only_some: bool) -> str:
         if not self.candidate.traces[0].header.backend:
             return "The script never joins a process group. Call init_process_group, and wrap the model in DDP."
-        if self.candidate.fact("ddp") and not self.candidate.fact("ddp_called"):
+        if self.candidate.facts.ddp and not self.candidate.facts.ddp_called:
             return (
                 "The forward pass never went through the DistributedDataParallel wrapper. "
                 "Call model(x), not model.module(x)."
@@ -239,7 +239,7 @@ class StepGradients:
                 "Those tensors are outside the reduction: they were added or replaced after the model was wrapped, "
                 "belong to a module that isn't wrapped, or got their last gradient under no_sync()."
             )
-        if self.candidate.fact("ddp"):
+        if self.candidate.facts.ddp:
             return "The step's last forward and backward passes must go through the DDP wrapper, outside no_sync()."
         return "Nothing reduces the gradients. Wrap the model in DistributedDataParallel, or all-reduce them."
 

@@ -38,7 +38,7 @@ def explain(findings: list[Finding], candidate: Side, reference: Side) -> list[F
     """The findings, with Keras' own rules for the data, and hints in its terms."""
     if not candidate.traces or candidate.traces[0].header.framework == "torch":
         return findings
-    if candidate.fact("keras_on_torch"):
+    if candidate.facts.keras_on_torch:
         for finding in findings:
             if finding.cause == "unequal-weighting":
                 finding.hint = (
@@ -61,10 +61,10 @@ def explain(findings: list[Finding], candidate: Side, reference: Side) -> list[F
 
 def _name_the_frameworks(finding: Finding, side: Side) -> None:
     keras_3 = side.traces[0].header.framework == "keras"
-    if finding.cause == "clipped-per-rank" and keras_3 and side.fact("clips"):
+    if finding.cause == "clipped-per-rank" and keras_3 and side.facts.clips:
         finding.message += "\nThis is a fault of Keras 3 on TensorFlow: its optimizers clip before the all-reduce."
         finding.hint = "Use tf_keras, which clips the reduced gradient, or Keras 3 on torch."
-    elif finding.cause == "unequal-weighting" and side.fact("fit"):
+    elif finding.cause == "unequal-weighting" and side.facts.fit:
         finding.message += "\nThis is a fault of Keras: fit gives each replica the same weight, whatever its samples."
     elif finding.cause == "not-finite":
         _blame_an_empty_replica(finding, side, keras_3)
@@ -81,7 +81,7 @@ def _blame_an_empty_replica(finding: Finding, side: Side, keras_3: bool) -> None
     empty = [place for place, step in enumerate(side.records[record]) if not step.samples]
     if not 0 < len(empty) < side.world:
         return
-    names, rank = side.listed("batchnorm_buffers"), side.ranks[empty[0]]
+    names, rank = list(side.facts.batchnorm_buffers), side.ranks[empty[0]]
     broken = np.flatnonzero(~np.isfinite(side.sketches(record, "buffer", names)[empty[0]]).all(axis=1))
     finding.hint = _WHOLE_BATCHES
     if not len(broken):
@@ -100,7 +100,7 @@ def _record_of(finding: Finding, side: Side) -> int:
 def _unsynchronized(findings: list[Finding], side: Side) -> list[Finding]:
     """Statistics that ignore `synchronized` also move the loss and the gradients: the cause beats those symptoms."""
     finding = next((one for one in findings if one.cause == "buffer-differs"), None)
-    names = side.listed("synchronized_buffers")
+    names = list(side.facts.synchronized_buffers)
     if finding is None or not names:
         return findings
     record = _record_of(finding, side)
@@ -111,7 +111,7 @@ def _unsynchronized(findings: list[Finding], side: Side) -> list[Finding]:
         f"BatchNormalization ignores synchronized=True: each replica keeps its own {names[apart[0]]}.\n"
         "The loss and the gradients differ with it."
     )
-    if side.fact("masked_batchnorm"):
+    if side.facts.masked_batchnorm:
         finding.message += " This is a fault of Keras 3, whose layer doesn't synchronize under a mask."
         finding.hint = "Keep the mask from that layer (no Masking or mask_zero before it), or use tf_keras."
     return [one for one in findings if one.cause not in UNEXPLAINED]

@@ -159,7 +159,7 @@ def _is_sharded(ranks: list[list[Pass]]) -> bool:
 
 
 def _same_samples(side: Side, ours: list[list[Pass]], theirs: list[list[Pass]], result: LoggedComparison) -> bool:
-    if side.fact("random_evaluation"):
+    if side.facts.random_evaluation:
         return False
     seen, expected = set(_marks(ours)), set(_marks(theirs))
     if seen == expected:

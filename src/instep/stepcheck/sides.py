@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from instep.records.facts import Facts
 from instep.records.trace import BUCKETS, PART_GROUPS, RankTrace, Sketch, Step, part_group
 
 Array = NDArray[np.float64]
@@ -59,12 +60,9 @@ class Side:
     def shapes(self) -> dict[str, list[int]]:
         return {name: shape for steps in self.records for name, shape in steps[0].shapes.items()}
 
-    def fact(self, name: str) -> Any:
-        return next((trace.facts[name] for trace in self.traces if trace.facts.get(name)), None)
-
-    def listed(self, name: str) -> list[str]:
-        """A fact that is a list, over all ranks."""
-        return list(dict.fromkeys(item for trace in self.traces for item in trace.facts.get(name, [])))
+    @cached_property
+    def facts(self) -> Facts:
+        return Facts.of_any(trace.facts for trace in self.traces)
 
     def sketches(self, record: int, field: str, names: Sequence[str], *, add_shards: bool = True) -> Array:
         """`[rank, tensor, bucket]`, with zeros for a tensor that is missing. Each rank gets a sharded tensor whole."""

@@ -255,14 +255,14 @@ def buffers(candidate: Side, reference: Side, record: int) -> Finding | None:
 
 
 def _statistics_per_rank(side: Side) -> list[str]:
-    return side.listed("batchnorm_buffers" if side.fact("batchnorm") else "instancenorm")
+    return list(side.facts.batchnorm_buffers if side.facts.batchnorm else side.facts.instancenorm_buffers)
 
 
 def batchnorm_note(candidate: Side) -> Finding | None:
-    if candidate.fact("batchnorm"):
+    if candidate.facts.batchnorm:
         message = "BatchNorm takes its statistics over each rank's own samples, so results depend on the rank count."
         hint = "That is often meant. Synchronized BatchNorm takes them over the global batch."
-    elif candidate.fact("instancenorm"):
+    elif candidate.facts.instancenorm:
         message = "InstanceNorm's running statistics are each rank's own, so evaluations depend on the rank count."
         hint = "That is often meant. With track_running_stats=False it keeps none."
     else:

@@ -87,7 +87,7 @@ def _coverage(comparison: Comparison) -> list[str]:
     passes = candidate.traces[0].passes
     totals = [sum(step.samples for step in steps) for steps in records]
     epochs = records[-1][0].epoch + 1
-    evaluated = candidate.fact("evaluates") or any(not one.training and one.finished for one in passes)
+    evaluated = candidate.facts.evaluates or any(not one.training and one.finished for one in passes)
     reached = {"an evaluation": bool(evaluated)}
     if any(one.training for one in passes):
         ended = epochs > 1 or any(one.training and one.finished for one in passes)
@@ -112,7 +112,7 @@ def _coverage(comparison: Comparison) -> list[str]:
     if len(candidate.records) != len(reference.records):
         counts = [side.records[-1][0].step + 1 for side in (candidate, reference)]
         lines.append(f"The script ended after {counts[0]} steps, and the reference after {counts[1]}.")
-    if candidate.fact("clips") and not any(step.before_clipping for steps in records for step in steps):
+    if candidate.facts.clips and not any(step.before_clipping for steps in records for step in steps):
         lines.append("Clipping never engaged, so it was not checked.")
     return lines
 
@@ -128,21 +128,21 @@ def _sensitivity(comparison: Comparison) -> str:
 
 def _controls(comparison: Comparison) -> list[str]:
     candidate, reference = comparison.candidate, comparison.reference
-    controls = list(dict.fromkeys([*candidate.listed("controls"), *reference.listed("controls")]))
+    controls = [control.value for control in dict.fromkeys([*candidate.facts.controls, *reference.facts.controls])]
     if batch := _batch(candidate, reference):
         controls.append(batch)
     if short_epoch := next((one for one in candidate.traces[0].passes if one.training and one.dropped), None):
         controls.append(
             f"epochs shortened from {(short_epoch.length or 0) + short_epoch.dropped} to {short_epoch.length} batches"
         )
-    controls += ["augmentation seeded per sample"] * bool(candidate.fact("augmentation"))
-    controls += ["the candidate's samples copied to the reference"] * bool(candidate.fact("exported"))
+    controls += ["augmentation seeded per sample"] * candidate.facts.augmentation
+    controls += ["the candidate's samples copied to the reference"] * candidate.facts.exported
     controls += ["BatchNorm by shard in the reference"] * (
-        comparison.has("batchnorm-per-rank") and bool(candidate.fact("batchnorm")) and reference.world == 1
+        comparison.has("batchnorm-per-rank") and candidate.facts.batchnorm and reference.world == 1
     )
     controls += ["kinks smoothed"] * any(step.parts for steps in candidate.records[:1] for step in steps)
     lines = [f"Controls: {'; '.join(controls)}."] if controls else []
-    if blocked := candidate.listed("blocked"):
+    if blocked := candidate.facts.blocked:
         lines.append(f"Kept from leaving this machine: {', '.join(blocked)}.")
     return lines
 

@@ -37,7 +37,7 @@ def install() -> None:
 
     def count(strategy: Any) -> int:
         number: int = plain.fget(strategy)
-        return _Replicas(number) if recorder.current().plan.guided and called_by_user() else number
+        return _Replicas(number) if recorder.current().plan.is_reference and called_by_user() else number
 
     count.autograph_info__ = None  # type: ignore[attr-defined]
     base.num_replicas_in_sync = property(count)

@@ -45,7 +45,7 @@ def install(package: Any) -> None:
     wrap(callbacks.CallbackList, "on_train_batch_end", _batch_ends)
     wrap(callbacks.CallbackList, "on_test_end", _test_ends)
     wrap(callbacks.History, "on_epoch_end", _epoch_ends)  # the last callback, so it sees what the others added
-    if recorder.current().plan.pinned and _backend == "tensorflow":
+    if recorder.current().plan.controls.pinned_weights and _backend == "tensorflow":
         wrap(model, "make_train_function", _make_train_function)
 
 
@@ -82,7 +82,7 @@ def _run_fit(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     replicas.fact("fit")
     if _backend not in ("tensorflow", "torch"):
         replicas.add_to_fact("unsupported", f"Keras on {_backend}")
-    if recorder.current().plan.pinned and getattr(model, "jit_compile", False):
+    if recorder.current().plan.controls.pinned_weights and getattr(model, "jit_compile", False):
         replicas.add_to_fact("controls", "XLA off")
     call = _with_matched_batch(original, model, args, kwargs)
     given = call.arguments
@@ -113,9 +113,9 @@ def _epoch_begins(original: Any, callbacks: Any, epoch: int, *args: Any, **kwarg
 def _middle(length: int | None, model: Any) -> range:
     """The batches to leave out, so that the budget reaches the last batch, an evaluation and a second epoch."""
     plan = recorder.current().plan
-    if not (plan.pinned and length and length <= _LONGEST_SHORTENED) or _backend != "tensorflow":
+    if not (plan.controls.pinned_weights and length and length <= _LONGEST_SHORTENED) or _backend != "tensorflow":
         return range(0)
-    each = getattr(model.optimizer, "gradient_accumulation_steps", None) or plan.accumulation
+    each = getattr(model.optimizer, "gradient_accumulation_steps", None) or plan.controls.accumulation
     kept = max(_KEPT_AT_THE_END + 1, (plan.steps or 0) // 3) * each
     together: Any = getattr(model, "_steps_per_execution", None)  # a variable in tf_keras
     together = together.numpy() if hasattr(together, "numpy") else getattr(model, "steps_per_execution", None) or 1

@@ -26,7 +26,7 @@ def install() -> None:
         wrap(kind, "__iter__", _iterate)
     wrap(tf.summary, "scalar", _scalar)
     plan = recorder.current().plan
-    if plan.steps and not plan.pinned:
+    if plan.steps and not plan.controls.pinned_weights:
         wrap(module("tensorflow.python.eager.polymorphic_function.polymorphic_function").Function, "__call__", _call)
 
 
@@ -74,7 +74,7 @@ def _watch(strategy: Any, function: str, data: Any) -> Any:
     width = len(shards[0])
     if not width:
         return data
-    replaceable = this.plan.pinned and this.plan.guided and replicas.world() == 1
+    replaceable = this.plan.controls.pinned_weights and this.plan.is_reference and replicas.world() == 1
 
     def receive(*arrays: Any) -> Any:
         _calls[function] += 1
@@ -85,7 +85,7 @@ def _watch(strategy: Any, function: str, data: Any) -> Any:
             replica.receives(own, served)
         return list(served.arrays) if replaceable else None
 
-    if not this.plan.pinned:
+    if not this.plan.controls.pinned_weights:
         call_back(receive, [_row_sums(tensor) for shard in shards for tensor in shard])
         return data
     if variables.buffers:
@@ -149,7 +149,7 @@ def _gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, *
     scaled, loss = _unscaled.pop(place, (None, None))
     loss = loss if scaled is target else target
     loss = tf.add_n([tf.reduce_sum(tf.cast(part, tf.float32)) for part in tf.nest.flatten(loss)])
-    names = [variables.name_of(source) for source, _ in learned] if replica.plan.confirming else []
+    names = [variables.name_of(source) for source, _ in learned] if replica.plan.controls.smooth_kinks else []
 
     def record(value: Any, *own: Any) -> None:
         replica.backward(float(value), dict(zip(names, own, strict=True)), factor=world)

@@ -46,15 +46,15 @@ def install() -> None:
     for name, operations in _DRAWS.items():
         for operation, method in operations.items():
             wrap(module(f"{_OPS}.{name}"), operation, functools.partial(_draw, operation, method))
-    if not plan.pinned:
+    if not plan.controls.pinned_weights:
         return
     wrap(module("tensorflow.python.eager.polymorphic_function.polymorphic_function").Function, "__init__", _without_xla)
     tf.config.experimental.enable_tensor_float_32_execution(False)
     for namespace in (tf.nn, tf.compat.v2.nn):
         wrap(namespace.experimental, "stateless_dropout", _seeded_dropout)
-        if plan.confirming:
+        if plan.controls.smooth_kinks:
             wrap(namespace, "relu", _relu)
-    if plan.confirming:
+    if plan.controls.smooth_kinks:
         wrap(module(f"{_OPS}.gen_nn_ops"), "max_pool", _max_pool)
 
 
@@ -67,7 +67,7 @@ def _dropout(original: Any, x: Any, rate: Any, *args: Any, **kwargs: Any) -> Any
     global _in_dropout
     if not (isinstance(rate, (int, float)) and rate == 0):
         replicas.fact("dropout")
-        if recorder.current().plan.pinned:
+        if recorder.current().plan.controls.pinned_weights:
             replicas.add_to_fact("controls", "dropout off")
             return tf.convert_to_tensor(x)
     _in_dropout = True
@@ -88,7 +88,7 @@ def _draw(operation: str, method: str | None, original: Any, *args: Any, **kwarg
     """Within a step, a sample's random numbers come from its fingerprint, wherever in the batch it stands."""
     if _in_dropout or not graph.in_step() or _initialises():
         return original(*args, **kwargs)
-    if method is None or not recorder.current().plan.pinned:
+    if method is None or not recorder.current().plan.controls.pinned_weights:
         replicas.add_to_fact("unmatched_draws", f"TensorFlow's {operation}")
         return original(*args, **kwargs)
     drawn = original(*args, **kwargs)

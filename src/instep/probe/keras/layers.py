@@ -13,7 +13,7 @@ from instep.probe.keras.patches import call_back, local_replica, module, wrap
 def install(package: Any) -> None:
     batchnorm = next(kind for kind in package.layers.BatchNormalization.__mro__ if "call" in vars(kind))
     wrap(batchnorm, "call", _batch_norm)
-    if not recorder.current().plan.pinned:
+    if not recorder.current().plan.controls.pinned_weights:
         return
 
     def add_weight(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +38,7 @@ def _batch_norm(original: Any, layer: Any, inputs: Any, training: Any = None, ma
     if training is not True or not layer.trainable:
         return original(layer, inputs, training, mask)
     this = recorder.current()
-    buffers = (layer.moving_mean, layer.moving_variance) if this.plan.pinned else ()
+    buffers = (layer.moving_mean, layer.moving_variance) if this.plan.controls.pinned_weights else ()
     names = [variables.name_of(buffer, weight=False) for buffer in buffers]
     if getattr(layer, "synchronized", False):
         replicas.fact("synchronized_batchnorm")
@@ -50,7 +50,9 @@ def _batch_norm(original: Any, layer: Any, inputs: Any, training: Any = None, ma
     replicas.fact("batchnorm")
     for name in names:
         replicas.add_to_fact("batchnorm_buffers", name)
-    if not (this.plan.pinned and this.guide.get("inputs") and this.guide["ranks"] > 1 == replicas.world()):
+    if not (
+        this.plan.controls.pinned_weights and this.guide.get("inputs") and this.guide["ranks"] > 1 == replicas.world()
+    ):
         return original(layer, inputs, training, mask)
     # The reference normalises each replica's samples on their own, as the real job does.
     on_torch = hasattr(inputs, "grad_fn")

@@ -36,7 +36,7 @@ def _unsupported(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if recorder.current().plan.pinned:
+    if recorder.current().plan.controls.pinned_weights:
         kwargs["jit_compile"] = False
     _take_over()
     return original(*args, **kwargs)
@@ -88,7 +88,7 @@ def _watched(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
             batch = Batch.of(list(map(_array, leaves))) if replica.watching else Batch(len(leaves[0]) if leaves else 0)
             batch.arrays = ()
             replica.receives(batch)
-            if replica.plan.pinned:
+            if replica.plan.controls.pinned_weights:
                 replica.sees_buffers(_buffers())
             logs = run([data])
         return logs
@@ -138,7 +138,7 @@ def _apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any =
     _take_over()
     replicas.stop_if_over_budget()
     replica, rate = replicas.local()[0], float(optimizer.learning_rate)
-    if not replica.plan.pinned:
+    if not replica.plan.controls.pinned_weights:
         result = original(optimizer, grads, trainable_variables)
         if replica.next.backwards >= (optimizer.gradient_accumulation_steps or 0):
             replica.end_step(id(optimizer), rate)
@@ -162,7 +162,7 @@ def _apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any =
 def _clip(original: Any, optimizer: Any, grads: Any) -> Any:
     """Every update passes through here, with gradients that DistributedDataParallel has reduced."""
     replica = replicas.local()[0]
-    if not replica.plan.pinned:
+    if not replica.plan.controls.pinned_weights:
         return original(optimizer, grads)
     unclipped = tensors.sketches(dict(zip(_before, map(_array, grads), strict=True))) if clips(optimizer) else {}
     clipped = original(optimizer, grads)
@@ -176,7 +176,7 @@ def _clip(original: Any, optimizer: Any, grads: Any) -> Any:
 def _dropout(original: Any, inputs: Any, rate: float, *args: Any, **kwargs: Any) -> Any:
     if rate > 0 and replicas.declared():
         replicas.fact("dropout")
-    if rate > 0 and recorder.current().plan.pinned:
+    if rate > 0 and recorder.current().plan.controls.pinned_weights:
         replicas.add_to_fact("controls", "dropout off")
         rate = 0.0
     return original(inputs, rate, *args, **kwargs)

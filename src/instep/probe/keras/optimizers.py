@@ -56,7 +56,7 @@ def _update(optimizer: Any, package: str, pairs: list[Any], update: Any) -> Any:
     replicas.trained_by(package)
     place = local_replica()
     replica, rate = replicas.local()[place], _rate(optimizer)
-    if not replica.plan.pinned:
+    if not replica.plan.controls.pinned_weights:
         result = update()
         every = getattr(optimizer, "gradient_accumulation_steps", None) or 1
 
@@ -106,7 +106,7 @@ def _rate(optimizer: Any) -> Any:
 
 
 def _recording() -> bool:
-    return recorder.current().plan.pinned and local_replica() in _updating
+    return recorder.current().plan.controls.pinned_weights and local_replica() in _updating
 
 
 def _record_gradients(pairs: Any) -> None:

@@ -40,7 +40,7 @@ class Replica:
 
     @property
     def watching(self) -> bool:
-        return self.plan.pinned or self.recorder.steps < WATCHED_STEPS
+        return self.plan.controls.pinned_weights or self.recorder.steps < WATCHED_STEPS
 
     def iterates(self) -> None:
         """A loop of the script's own starts over a data set."""
@@ -80,7 +80,7 @@ class Replica:
                 step.fetched += self.served.marks
                 step.inputs.append(self.served.marks)
                 step.content += self.served.content
-            if self.plan.pinned:
+            if self.plan.controls.pinned_weights:
                 samples.keep(self.recorder, self.batch)
             self.trained += 1
         self.batch, self._starts_a_pass = None, False
@@ -123,7 +123,7 @@ class Replica:
         step, self.next = self.next, Step(0, 0.0)
         if self.plan.steps is not None and self._step >= self.plan.steps:
             self.over_budget = True
-            if self.plan.pinned and all(replica.over_budget for replica in _local):
+            if self.plan.controls.pinned_weights and all(replica.over_budget for replica in _local):
                 recorder.current().stop_at_budget()
             return
         step.step, step.epoch, step.time = self._step, self.recorder.epoch, time.perf_counter()

@@ -51,7 +51,9 @@ def _copy(files: TrainingFolder, rank: int, call: tuple[str, int]) -> Path:
 
 
 def keep(this: Recorder, batch: Batch) -> None:
-    if not this.plan.guided and (this.plan.export or sum(array.nbytes for array in batch.arrays) < _ALWAYS_KEPT_BYTES):
+    if not this.plan.is_reference and (
+        this.plan.observed.sample_copies or sum(array.nbytes for array in batch.arrays) < _ALWAYS_KEPT_BYTES
+    ):
         _copy(this.files, this.rank, batch.call).write_bytes(pickle.dumps(list(batch.arrays)))
 
 
@@ -96,7 +98,7 @@ class Passes:
         one = self.current(training=training)
         one.batches += 1
         one.batch_size = one.batch_size or batch.rows
-        if self._recorder.plan.pinned and len(one.fingerprints) < _MOST_BATCHES:
+        if self._recorder.plan.controls.pinned_weights and len(one.fingerprints) < _MOST_BATCHES:
             one.fingerprints.append(batch.marks)
 
     def finish(self, *, training: bool) -> bool:

@@ -86,7 +86,7 @@ class Pins:
 
     def _value(self, name: str) -> Any:
         initial = self._initial[name]
-        shift = zlib.crc32(f"{self._plan.pin_seed} {self._last[name]} {name}".encode()) % _NOISE_PERIOD
+        shift = zlib.crc32(f"{self._plan.controls.pin_seed} {self._last[name]} {name}".encode()) % _NOISE_PERIOD
         noise = np.resize(np.roll(_noise(), -shift), initial.size).reshape(initial.shape)
-        amplitude = self._sizes[name] * _PERTURBATION * (1 + _NUDGE * self._plan.nudged)
+        amplitude = self._sizes[name] * _PERTURBATION * (1 + _NUDGE * self._plan.controls.nudged_weights)
         return np.asarray(initial + noise * np.float32(amplitude), dtype=initial.dtype)

@@ -22,7 +22,7 @@ def install(plan: Plan) -> None:
         trackers.admit(overlay)
     else:
         trackers.block(plan)
-    if plan.trackers and not plan.pinned:
+    if plan.trackers and not plan.controls.pinned_weights:
         hub.admit(overlay)
     else:
         hub.block()

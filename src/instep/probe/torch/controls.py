@@ -24,9 +24,9 @@ def install(plan: Plan) -> None:
     _turn_dropout_off()
     _keep_to_float32()
     patch(functional, "batch_norm", _batch_norm)
-    if plan.guided:
+    if plan.is_reference:
         wrap(torch, "compile", _compile)
-    if plan.confirming:
+    if plan.controls.smooth_kinks:
         _smooth_kinks()
 
 
@@ -159,7 +159,7 @@ def _batch_norm(original: Any) -> Any:
 def _rows_to_normalise(weight: Any, running_mean: Any, size: int) -> list[list[int]]:
     this = recorder.current()
     name = models.name_of(weight) or _UNNAMED
-    if not this.plan.guided:
+    if not this.plan.is_reference:
         this.add_to_fact("batchnorm", name)
         if not this.steps:
             this.add_to_fact("batchnorm_sizes", size)

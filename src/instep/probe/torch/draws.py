@@ -92,7 +92,7 @@ def _watched(name: str, original: Any) -> Any:
             return value
         if recorder.current().evaluated and not torch.is_grad_enabled():
             recorder.current().fact("random_evaluation")
-        if recorder.current().plan.guided:
+        if recorder.current().plan.is_reference:
             return _replace(site, value)
         _keep(site, value)
         _note_noise(value, before)

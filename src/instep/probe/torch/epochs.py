@@ -36,9 +36,13 @@ def batches_to_drop(loader: str, length: int) -> int:
     accumulation count is kept, so shortening neither makes nor hides a fault.
     """
     plan = recorder.current().plan
-    budget, accumulation = plan.steps or 0, plan.accumulation
+    budget, accumulation = plan.steps or 0, plan.controls.accumulation
     drop = 0
-    if plan.pinned and loader not in plan.whole_loaders and length > max(2, (budget - 1) // 2) * accumulation:
+    if (
+        plan.controls.pinned_weights
+        and loader not in plan.controls.whole_loaders
+        and length > max(2, (budget - 1) // 2) * accumulation
+    ):
         most = max(2, budget // 3) * accumulation
         unit = accumulation if accumulation > 1 else 4 if most >= 8 else 1
         drop = -((most - length) // unit) * unit

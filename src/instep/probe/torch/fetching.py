@@ -64,17 +64,17 @@ def fetch(original: Any, fetcher: Any, order: Any) -> Any:
         samples = [_load(key) for key in order] if isinstance(order[0], Exported) else original(fetcher, list(order))
         after = generators.marks()
         randomness = generators.drawn_between(before, after)
-        if randomness is not None and plan.pinned and order[0] is not None:
+        if randomness is not None and plan.controls.pinned_weights and order[0] is not None:
             samples = [_read_seeded(original, fetcher, index, order.epoch) for index in order]
         if not isinstance(samples, list):  # a data set that reads and collates whole batches
             return Fetched(collate(samples), len(order), order.number)
         marks = [fingerprints.of(sample) for sample in samples]
-        if plan.export:
+        if plan.observed.sample_copies:
             kept = tree_map_only(torch.Tensor, torch.clone, samples)  # a view would take its whole storage along
             plan.files.data("samples", order.rank, order.number).write_bytes(pickle.dumps(kept, protocol=4))
         batch = Fetched(collate(samples), len(samples), order.number, marks, randomness=randomness)
         if generators.drawn_between(after, generators.marks()) is not None:
-            parts = collation.seeded(collate, samples, marks, order.shards) if plan.pinned else []
+            parts = collation.seeded(collate, samples, marks, order.shards) if plan.controls.pinned_weights else []
             data = collation.concatenated(parts) if parts else None
             if parts and data is None:
                 collation.paste(parts, batch.data)

@@ -54,7 +54,7 @@ def install() -> None:
     if dist.is_available():
         wrap(dist, "init_process_group", _join)
         wrap(dist, "destroy_process_group", _leave)
-        if recorder.current().plan.pinned:
+        if recorder.current().plan.controls.pinned_weights:
             for name in _COLLECTIVES:
                 wrap(dist, name, _count)
 

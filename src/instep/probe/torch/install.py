@@ -36,9 +36,9 @@ def install(plan: Plan) -> None:
     draws.install()
     steps.install(plan)
     idle_steps.install()
-    if plan.pinned:
+    if plan.controls.pinned_weights:
         controls.install(plan)
     if plan.restart:
         importlib.import_module("instep.probe.torch.restarts.install").install(plan)
-    if plan.guided:
+    if plan.is_reference:
         batch_size.install()

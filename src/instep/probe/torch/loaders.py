@@ -57,19 +57,19 @@ class Tap:
         size = None if self._is_stream else _length(loader.dataset)
         record = Pass(next_pass_number(), self._key, self._site, size, batch_size=self._batch_size())
         record.shuffled, record.first_step = _shuffles(self._sampler), this.steps
-        if size and this.plan.pinned:
+        if size and this.plan.controls.pinned_weights:
             record.dataset_mark = fetching.mark_dataset(loader.dataset, size)
         epoch = self.epoch = Epoch(record)
         passes.under_way.append(epoch)
         entry = self._entry(ordinal)
         for batch in self._batches(epoch, entry if ordinal < len(self._entries()) else None):
             epoch.sizes.append(len(batch))
-            if this.plan.pinned or (this.steps < WATCHED_STEPS and record.batches < 64):
+            if this.plan.controls.pinned_weights or (this.steps < WATCHED_STEPS and record.batches < 64):
                 batch = batch if isinstance(batch, Order) else Order(epochs.plain(batch))
                 batch.rank, batch.number, batch.epoch = this.rank, next(_batch_numbers), ordinal
             elif isinstance(batch, Order):
                 batch = list(batch)
-            if not this.plan.guided and record.whole_samples is None:
+            if not this.plan.is_reference and record.whole_samples is None:
                 epoch.served.append(list(batch))
             yield batch
 
@@ -80,12 +80,12 @@ class Tap:
             record.length = _length(listed)
             return listed
         record.length = _length(self._sampler)
-        if length is None or not this.plan.pinned:
+        if length is None or not this.plan.controls.pinned_weights:
             return self._sampler
         batches = [epochs.plain(batch) for batch in self._sampler]
         record.whole_samples, record.dropped = sum(map(len, batches)), self._drop()
         record.length = length - record.dropped
-        if not this.plan.guided:
+        if not this.plan.is_reference:
             epochs.save_order(this.files.data("order", this.rank, record.number), batches)
             self._save_order_in_whole(record, batches)
         epoch.served = batches[:1] + batches[1 + record.dropped :]
@@ -126,7 +126,7 @@ class Tap:
         return size if rule == "always" or (rule == "if-changed" and size != theirs) else None
 
     def _counterpart(self) -> dict[str, Any]:
-        if not recorder.current().plan.guided:
+        if not recorder.current().plan.is_reference:
             return {}
         size = None if self._is_stream else _length(self._loader.dataset)
         return identities.counterpart(self._key, self._site, size, _shuffles(self._sampler))
@@ -144,7 +144,7 @@ class Tap:
 
     def _drop(self) -> int:
         plan, length = recorder.current().plan, self._listable_length()
-        if not length or not plan.pinned or plan.guided:
+        if not length or not plan.controls.pinned_weights or plan.is_reference:
             return 0
         # Schedules are often sized by a loader that Accelerate has yet to shard, so it must shrink in proportion.
         state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
@@ -157,7 +157,7 @@ class Tap:
         return self._loader.batch_size or getattr(inner, "batch_size", None)
 
     def _natural_samples(self) -> int | None:
-        if self._listable_length() is None or not recorder.current().plan.pinned:
+        if self._listable_length() is None or not recorder.current().plan.controls.pinned_weights:
             return None
         return (
             _length(self._sampler.sampler) if type(self._sampler) is data.BatchSampler else sum(map(len, self._sampler))
@@ -207,7 +207,7 @@ def _next(original: Any, iterator: Any) -> Any:
     epoch.unused.append(batch)
     if isinstance(item, Fetched):
         epoch.record.fingerprints.append(batch.fingerprints)
-        if recorder.current().plan.export:
+        if recorder.current().plan.observed.sample_copies:
             recorder.current().fact("exported")
             epoch.exported.append((batch.number, batch.samples))
         draws.batch_delivered(batch)

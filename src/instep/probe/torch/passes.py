@@ -35,7 +35,7 @@ class Epoch:
         this = recorder.current()
         if not self.record.finished and self.record.batches == self.record.length:
             finish(self, self.delivered_at)  # Lightning counts the batches, and never asks for one too many
-        if this.header and not this.plan.guided:
+        if this.header and not this.plan.is_reference:
             path = this.files.data("served", this.rank, self.record.number)
             path.write_bytes(pickle.dumps((self.served, self.exported), protocol=4))
         this.write(self.record)
@@ -78,7 +78,7 @@ def _begin_training(epoch: Epoch, model_rows: int | None) -> None:
     _trained[epoch.record.loader] += 1
     if len({other.record.loader for other in under_way if other.record.training and is_live(other)}) <= 1:
         this.epoch = sum(_trained.values()) - 1
-    if this.plan.pinned:
+    if this.plan.controls.pinned_weights:
         this.write(epoch.record)  # in case the rank hangs before the pass is over
 
 

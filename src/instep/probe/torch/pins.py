@@ -40,7 +40,7 @@ def redraw(name: str, tensor: Any, size: float) -> None:
 
 class Pin:
     def __init__(self, name: str, tensor: Any, plan: Plan) -> None:
-        self.name, self.tensor, self._seed = name, tensor, plan.pin_seed
+        self.name, self.tensor, self._seed = name, tensor, plan.controls.pin_seed
         shard = Shard.of(tensor)
         self._initial = shard.flat().clone()
         squares = torch.zeros((), dtype=torch.float64, device=self._initial.device)
@@ -51,7 +51,7 @@ class Pin:
                 if placement.is_shard():
                     torch.distributed.all_reduce(squares, group=tensor.device_mesh.get_group(dimension))
         self.size = (float(squares) / max(1, tensor.numel())) ** 0.5 or _SIZE_OF_ZEROS
-        self._amplitude = self.size * _PERTURBATION * (1 + _NUDGE * plan.nudged)
+        self._amplitude = self.size * _PERTURBATION * (1 + _NUDGE * plan.controls.nudged_weights)
         self._shift: int | None = None
         self._glance: torch.Tensor | None = None
 

@@ -47,7 +47,7 @@ class Observer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._recorder = recorder.current()
-        self._tensors = TensorRecord(plan) if plan.pinned else None
+        self._tensors = TensorRecord(plan) if plan.controls.pinned_weights else None
         self._forwards: list[_Forward] = []
         self._pending = _Pending()
         self._rows_per_backward = 0
@@ -219,7 +219,7 @@ class Observer:
 
     @property
     def _watching(self) -> bool:
-        return self._plan.pinned or self._recorder.steps < loaders.WATCHED_STEPS
+        return self._plan.controls.pinned_weights or self._recorder.steps < loaders.WATCHED_STEPS
 
     def _flush(self) -> None:
         """Reading a loss waits for the device, so a full run reads them only now and then."""
@@ -264,7 +264,7 @@ def install(plan: Plan) -> None:
     register_optimizer_step_post_hook(_untraced(observer.after_step))
     wrap(torch.amp.GradScaler, "scale", _untraced(observer.scale_loss))
     wrap(torch.amp.GradScaler, "step", _untraced(observer.step_if_finite))
-    if plan.pinned:
+    if plan.controls.pinned_weights:
         wrap(torch.optim.Optimizer, "zero_grad", _untraced(observer.zero_gradients))
 
         def decide(original: Any, scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
@@ -272,7 +272,7 @@ def install(plan: Plan) -> None:
             return original(scheduler, metrics, *args, **kwargs)
 
         wrap(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", decide)
-    if plan.guided:
+    if plan.is_reference:
 
         def make_optimizer(original: Any, *args: Any, **kwargs: Any) -> None:
             batch_size.enlarge()

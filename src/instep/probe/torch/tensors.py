@@ -34,7 +34,7 @@ class TensorRecord:
         self._gradients: dict[str, torch.Tensor] = {}
         self._stepping: list[Pin] = []
         self._next = Step(0, 0.0)
-        self._undrawn = dict(plan.redrawn)
+        self._undrawn = dict(plan.controls.redrawn_weights)
         wrap(nn.Module, "to_empty", _to_empty)
         for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
             wrap(nn.utils, name, self._clip)
@@ -64,11 +64,11 @@ class TensorRecord:
         self._next.dropout = sorted({*self._next.dropout, *rates})
         if isinstance(module, nn.parallel.DistributedDataParallel):
             recorder.current().fact("ddp_called")
-        if self._plan.confirming:
+        if self._plan.controls.smooth_kinks:
             self._hook_parts()
 
     def backward_begins(self) -> None:
-        self._part = Sketcher() if self._plan.confirming else None
+        self._part = Sketcher() if self._plan.controls.smooth_kinks else None
         if not self._seen:
             for module in self._bystanders.values():
                 models.adopt(module)
@@ -163,7 +163,7 @@ class TensorRecord:
             if tensor.requires_grad and id(tensor) not in self._hooked and not nn.parameter.is_lazy(tensor):
                 self._hooked.add(id(tensor))
                 if not self._seen:  # the first step is not pinned, and must round anew in each of these runs
-                    tensor.data.mul_(1.001 + 2.4e-7 * self._plan.nudged)
+                    tensor.data.mul_(1.001 + 2.4e-7 * self._plan.controls.nudged_weights)
                 tensor.register_hook(functools.partial(self._add_part, name))
 
     def _add_part(self, name: str, gradient: torch.Tensor | None) -> None:

@@ -44,7 +44,9 @@ def corrected(matching: Matching, candidate: Training, reference: Training) -> M
     return None
 
 
-def build(candidate: Training, reference: Setup, matching: Matching, *, pinned: bool, last_try: bool) -> dict[str, Any]:
+def reference_plan(
+    candidate: Training, reference: Setup, matching: Matching, *, pinned: bool, last_try: bool
+) -> dict[str, Any]:
     traces = candidate.traces
     ranks, first = len(traces), traces[0]
     own_batch = None
@@ -66,14 +68,14 @@ def build(candidate: Training, reference: Setup, matching: Matching, *, pinned: 
         "own_batch": own_batch,
         # The reference stops after a first step that has another number, unless there is nothing else to try.
         "samples": None if last_try or own_batch or not _can_be_corrected(candidate) else samples / reference.ranks,
-        "exported": bool(first.facts.get("exported")),
+        "exported": first.facts.exported,
         "other_script": (reference.script, reference.module) != (candidate.setup.script, candidate.setup.module),
         "loaders": _loaders(traces, reference.ranks, matching, pinned),
         "draws": _drawing_ranks(candidate),
         "inputs": _inputs(traces) if matching.batches == 1 and reference.ranks == 1 else [],
-        "batchnorm": first.facts.get("batchnorm", []) if pinned else [],
-        "batchnorm_sizes": first.facts.get("batchnorm_sizes", []),
-        "batch_sizes": first.facts.get("batch_sizes", []),  # Keras: the global batch of each call that named one
+        "batchnorm": first.facts.batchnorm_layers if pinned else [],
+        "batchnorm_sizes": first.facts.batchnorm_sizes,
+        "batch_sizes": first.facts.batch_sizes,  # Keras: the global batch of each call that named one
         "global_batch": samples,
         "weights": weights,
         "buffers": buffers,
@@ -85,7 +87,7 @@ def _can_be_corrected(candidate: Training) -> bool:
 
 
 def _drawing_ranks(candidate: Training) -> list[int]:
-    ranks = [trace.header.rank for trace in candidate.traces if trace.facts.get("draws")]
+    ranks = [trace.header.rank for trace in candidate.traces if trace.facts.draws]
     return ranks if len(ranks) == len(candidate.traces) else []
 
 

@@ -1,0 +1,86 @@
+"""What is true of a whole training, as one rank saw it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+
+
+class Applied(str, Enum):
+    """A change that took effect in a training. The values are what traces store."""
+
+    NO_DROPOUT = "dropout off"
+    NO_AUTOCAST = "float32 in place of autocast"
+    NO_HALF_PRECISION = "float32 in place of half precision"
+    NO_MIXED_PRECISION = "mixed precision off"
+    NO_COMPRESSION = "gradient compression off"
+    NO_XLA = "XLA off"
+    NOT_COMPILED = "the reference not compiled"
+    REPLAYED_DRAWS = "the ranks' random draws replayed"
+    SEEDED_NOISE = "noise seeded per sample"
+    COPIED_SAMPLES = "the candidate's samples copied to the reference"
+    CPU_FOR_CUDA = "the CPU stands in for CUDA"
+    GLOO_FOR_NCCL = "gloo stands in for NCCL"
+    SYNC_BATCHNORM_ON_GLOO = "SyncBatchNorm on gloo"
+
+
+@dataclass
+class Facts:
+    """The fields' names are what traces store."""
+
+    budget: int | None = None  # of steps
+    controls: tuple[Applied, ...] = ()
+    blocked: tuple[str, ...] = ()  # what was kept from the network
+    unsupported: tuple[str, ...] = ()  # set-ups that the probe can't vouch for
+    missing_patches: tuple[str, ...] = ()  # functions that a verdict needs watched, and this version of a library lacks
+    # The model.
+    dropout: bool = False
+    batchnorm: bool = False  # that takes its statistics over one rank's batch
+    batchnorm_layers: tuple[str, ...] = ()  # by the names of their weights
+    batchnorm_sizes: tuple[int, ...] = ()  # of the batches that they saw until the first step ended
+    batchnorm_buffers: tuple[str, ...] = ()
+    synchronized_batchnorm: bool = False
+    instancenorm: bool = False  # that keeps running statistics
+    instancenorm_buffers: tuple[str, ...] = ()
+    initialised_in_shards: bool = False  # it was sharded before it had values
+    low_precision: str = ""  # the weights' half-precision type, where they could not be widened
+    # The loop.
+    ddp: bool = False
+    ddp_called: bool = False  # the wrapper, and not just the model in it
+    clips: bool = False
+    rate_follows_metric: bool = False
+    evaluates: bool = False
+    inference: tuple[tuple[int, float], ...] = ()  # the samples and seconds of each evaluation pass
+    # Samples and randomness.
+    augmentation: bool = False
+    draws: tuple[str, ...] = ()  # the lines that draw random numbers in each step
+    unmatched_draws: tuple[str, ...] = ()  # those that can't be made the same on both sides
+    random_evaluation: bool = False
+    exported: bool = False  # the samples themselves were kept for the reference
+    wrong_batch: bool = False  # a reference stopped, as its first step had another size than the candidate's
+    # Keras.
+    fit: bool = False
+    xla: bool = False
+    keras_on_torch: bool = False
+    no_parts: bool = False  # a backward pass's own gradient can't be seen
+    batch_sizes: tuple[int, ...] = ()  # the global batch of each call that named one
+    synchronized_buffers: tuple[str, ...] = ()
+    masked_batchnorm: bool = False
+
+    @classmethod
+    def of_any(cls, ranks: Iterable[Facts]) -> Facts:
+        """What holds on any of the ranks: each item once, and otherwise the first value that is set."""
+        merged = cls()
+        for facts in ranks:
+            for name, known in vars(merged).items():
+                value = getattr(facts, name)
+                setattr(merged, name, including(known, *value) if isinstance(known, tuple) else known or value)
+        return merged
+
+
+def including(known: tuple[_Item, ...], *items: _Item) -> tuple[_Item, ...]:
+    return tuple(dict.fromkeys((*known, *items)))
