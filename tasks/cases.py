@@ -14,7 +14,6 @@ from instep.cases.attempts import Phase, Site, not_started, run_case
 from instep.cases.outcomes import Outcome
 from instep.cases.run import Run
 from instep.errors import MachineError
-from instep.launch.secrets import conceal
 from instep.records.results import CheckResult, Verdict
 from instep.records.setups import Training
 from instep.render.words import printable
@@ -75,18 +74,16 @@ def reuse_or_run(run: Run, case: Case) -> Outcome | None:
 
 
 def _run(run: Run, case: Case) -> Outcome:
-    secrets = case.candidate.secrets.values()
-
     def progress(line: str) -> None:
-        say(f"{case.name}: {conceal(line, secrets)}")
+        say(f"{case.name}: {line}")
 
     def ending(value: object) -> State[Any]:
         if isinstance(value, CheckResult):
-            message = conceal(value.summary, secrets)
+            message = value.summary
             passed = value.verdict == Verdict.PASS
             return Completed(message=message) if passed else Failed(name=value.verdict.capitalize(), message=message)
         if isinstance(value, Training) and not value.ok:
-            return Failed(message=conceal(value.message, secrets))
+            return Failed(message=value.message)
         return Completed()
 
     def perform(phase: Phase, label: str, work: Callable[[], T]) -> T:

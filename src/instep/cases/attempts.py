@@ -19,10 +19,10 @@ from instep.gates.restarts import check_reload, check_resume
 from instep.launch import preflight
 from instep.launch.engines.base import Engine
 from instep.launch.engines.local import LocalEngine
-from instep.launch.secrets import conceal, conceal_logs
 from instep.launch.training import Runner, Running, check_startable
 from instep.records.plan import Plan
 from instep.records.results import CheckResult, Verdict
+from instep.records.secrets import Concealer
 from instep.records.setups import Setup
 from instep.records.store import CaseFolder
 from instep.suite.cases import Case
@@ -130,7 +130,7 @@ def check_ready(case: Case) -> None:
 
 def run_case(case: Case, folder: CaseFolder, site: Site | None = None) -> Outcome:
     """Gives each of the case's checks a verdict. Only cancelling raises."""
-    site = site or Site()
+    site = _concealing(site or Site(), case.concealer)
     outcome = Outcome(case=case.name, about=provenance.of_case(case))
     for pause in (*RETRY_SECONDS, None):
         try:
@@ -149,7 +149,21 @@ def run_case(case: Case, folder: CaseFolder, site: Site | None = None) -> Outcom
         check.case = case.name
     explain_parity(outcome.checks)
     apply_expected_failure(outcome.checks, case.expect_failure)
-    return conceal(outcome, case.candidate.secrets.values())
+    return outcome
+
+
+def _concealing(site: Site, concealer: Concealer) -> Site:
+    """Checks quote what a script printed or wrote, so their results and errors are concealed as they come out."""
+
+    def perform(phase: Phase, label: str, work: Callable[[], T]) -> T:
+        def concealed() -> T:
+            with concealer.errors():
+                value = work()
+            return concealer.record(value) if phase == "check" else value
+
+        return site.perform(phase, label, concealed)
+
+    return replace(site, perform=perform)
 
 
 def not_started(case: Case, error: Exception) -> Outcome:
@@ -214,7 +228,6 @@ class _RememberingRunner(Runner):
     def tidy(self) -> None:
         for each in self.trained:
             shutil.rmtree(each.files.work, ignore_errors=True)
-            conceal_logs(each.files, each.setup.ranks, each.setup.secrets.values())
 
 
 def _unjudged(case: Case, outcome: Outcome) -> list[str]:

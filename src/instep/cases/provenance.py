@@ -49,10 +49,11 @@ def of_case(case: Case) -> dict[str, Any]:
 
 
 def _of_setup(setup: Setup) -> dict[str, Any]:
-    program = list(setup.command) or (["-m", setup.module] if setup.module else [str(setup.script)])
+    words = setup.concealer.words((*setup.command, *setup.args))
+    program = words[: len(setup.command)] or (["-m", setup.module] if setup.module else [str(setup.script)])
     return {
         "program": program,
-        "args": list(setup.args),
+        "args": words[len(setup.command) :],
         "ranks": setup.ranks,
         "python": setup.python or sys.executable,
         "cwd": str(setup.cwd),

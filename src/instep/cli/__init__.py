@@ -3,9 +3,11 @@
 import argparse
 import importlib
 import sys
+from typing import NoReturn
 
 from instep import __version__
 from instep.errors import InputError, MachineError
+from instep.records.secrets import Concealer
 
 # Each names a module of this package that has `configure(parser)` and `run(options) -> exit code`.
 COMMANDS = {
@@ -24,7 +26,13 @@ COMMANDS = {
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser(prog="instep", description="Validates distributed training.")
+    concealer = Concealer.of(arguments)
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            super().error(concealer.text(message))
+
+    parser = Parser(prog="instep", description="Validates distributed training.")
     parser.add_argument("--version", action="version", version=f"instep {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, purpose in COMMANDS.items():
@@ -35,7 +43,8 @@ def main(arguments: list[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options))
+        with concealer.errors():
+            return int(options.run(options))
     except InputError as error:
         return _refuse(str(error), 2)
     except (MachineError, OSError) as error:

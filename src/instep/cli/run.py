@@ -28,7 +28,9 @@ def run(options: argparse.Namespace) -> int:
     suite = ready_suite(options.suite, options.case)
     if options.list:
         for case in suite.cases:
-            sides = " against ".join(f"{' '.join([side.title, *side.args])} on {side.ranks}" for side in case.sides)
+            sides = " against ".join(
+                f"{' '.join([side.title, *side.concealer.words(side.args)])} on {side.ranks}" for side in case.sides
+            )
             print(printable(f"{case.name}: {sides}; {', '.join(case.checks.names)}"))
         return 0
     inputs = [suite.path, *(side.script for case in suite.cases for side in case.sides if side.script)]

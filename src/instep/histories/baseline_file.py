@@ -7,12 +7,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from instep.errors import InputError
 from instep.histories.frame import Series, Unreadable, joined, tidy
 from instep.histories.tracks import Track
 from instep.records.folders import write_whole
+from instep.records.secrets import conceal_text
 
 FORMAT = 1
 MAX_POINTS = 200  # of a curve
@@ -34,6 +35,12 @@ class Origin(_Entry):
     ranks: int = 1
     seeds: list[int] = []
     verdicts: dict[str, str] = {}
+
+    @field_validator("command")
+    @classmethod
+    def _without_secrets(cls, command: str) -> str:
+        """Runs and baselines of instep 0.1.0 hold them."""
+        return conceal_text(command)
 
 
 class Speed(_Entry):

@@ -87,9 +87,10 @@ def written_history(training: Training, path: str | None, pattern: str | None) -
 def _printed(training: Training, pattern: str | None) -> pd.DataFrame:
     """From the first rank whose output matches."""
     problems = []
-    for log in map(training.files.log, range(training.setup.ranks)):
+    for rank in range(training.setup.ranks):
         try:
-            return one_run(read_history(log, pattern=pattern))
+            with training.printed(rank) as log:
+                return one_run(read_history(log, pattern=pattern))
         except InputError as error:
             problems.append(error)
     raise problems[0]

@@ -28,7 +28,8 @@ def check_startable(setup: Setup) -> None:
     if setup.python and not _find(setup.python, setup):
         raise InputError(f"The interpreter {setup.python} does not exist or is not executable; check its path.")
     if setup.command and not _find(setup.command[0], setup):
-        raise InputError(f"The program {setup.command[0]} was not found or is not executable; check PATH or its path.")
+        program = setup.concealer.text(setup.command[0])  # it may be a whole line of shell
+        raise InputError(f"The program {program} was not found or is not executable; check PATH or its path.")
 
 
 def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from instep.errors import MachineError
 from instep.launch import environment, keras_crashes
+from instep.launch.concealing import conceal_files
 from instep.launch.engines.base import Allocation, Job
 from instep.launch.environment import check_startable
 from instep.launch.watch import Watch
@@ -64,10 +65,11 @@ class Runner:
         write_whole(files.plan, json.dumps(asdict(plan)))
         processes = environment.processes(setup, plan, self.allocation)
         job = self.allocation.start(processes, files, temporary)
+        running = Running(self, name, setup, plan, files, job, Watch(files, len(processes)))
         try:
-            yield Running(self, name, setup, plan, files, job, Watch(files, len(processes)))
+            yield running
         finally:
-            job.stop()
+            running.stop()
 
 
 @dataclass
@@ -79,6 +81,16 @@ class Running:
     files: TrainingFolder
     job: Job
     watch: Watch
+    _unconcealed: dict[int, bytes] | None = None
+
+    def stop(self) -> dict[int, bytes]:
+        """Ends the processes and takes the secrets out of their files. Returns the logs that held any."""
+        try:
+            self.job.stop()
+        finally:
+            if self._unconcealed is None:
+                self._unconcealed = conceal_files(self.files, self.setup.ranks, self.setup.concealer)
+        return self._unconcealed
 
     def wait(self) -> Training:
         self.runner.progress(f"{self.name}: training on {count_ranks(self.setup.ranks)}")
@@ -95,21 +107,17 @@ class Running:
                 self.runner.progress(f"{self.name}: step {self.watch.steps} after {now - started:.0f} s")
                 reported = now
             time.sleep(0.04 if now - started < 30 else 0.2)
-        self.job.stop()
+        seconds, concealer = time.monotonic() - started, self.setup.concealer
         return Training(
             setup=self.setup,
             files=self.files,
             devices=self.runner.allocation.devices,
             status=ending.status,
-            seconds=time.monotonic() - started,
-            message=self._without_secrets(ending.message),
-            log=self._without_secrets(ending.log),
+            seconds=seconds,
+            message=concealer.excerpt(ending.message),
+            log=concealer.excerpt(ending.log),
+            unconcealed=self.stop(),
         )
-
-    def _without_secrets(self, text: str) -> str:
-        for secret in filter(None, self.setup.secrets.values()):
-            text = text.replace(secret, "***")
-        return text
 
 
 def count_ranks(ranks: int) -> str:

@@ -1,11 +1,17 @@
 """What to train, and how a training ended."""
 
+import gzip
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from instep.errors import InputError
 from instep.records.folders import TrainingFolder
+from instep.records.secrets import Concealer
 from instep.records.trace import RankTrace
 
 
@@ -30,8 +36,12 @@ class Setup:
     match_batch: bool = True  # for a reference: False if its own arguments set its batch
 
     @property
+    def concealer(self) -> Concealer:
+        return Concealer.of((*self.command, *self.args), self.env, self.secrets)
+
+    @property
     def title(self) -> str:
-        return self.script.name if self.script else self.module or " ".join(self.command)
+        return self.script.name if self.script else self.module or " ".join(self.concealer.words(self.command))
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,7 @@ class Training:
     seconds: float
     message: str = ""  # why it broke, in a sentence
     log: str = ""  # the first traceback, or where each rank stands
+    unconcealed: dict[int, bytes] = field(default_factory=dict, repr=False)  # the logs that held secrets, compressed
 
     @property
     def ok(self) -> bool:
@@ -64,3 +75,17 @@ class Training:
     @cached_property
     def traces(self) -> list[RankTrace]:
         return self.files.traces()
+
+    @contextmanager
+    def printed(self, rank: int) -> Iterator[Path]:
+        """The rank's log as it was printed, for checks to read: concealing must change no verdict."""
+        log = self.files.log(rank)
+        if rank not in self.unconcealed:
+            yield log
+            return
+        with tempfile.TemporaryDirectory(prefix="instep-") as folder:
+            (copy := Path(folder, log.name)).write_bytes(gzip.decompress(self.unconcealed[rank]))
+            try:
+                yield copy
+            except InputError as error:
+                raise InputError(str(error).replace(str(copy), str(log))) from None

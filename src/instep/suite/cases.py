@@ -11,6 +11,8 @@ from typing import Any
 
 from instep.errors import InputError
 from instep.gates.full_options import FullOptions
+from instep.records.secret_rules import in_settings
+from instep.records.secrets import Concealer, distinct
 from instep.records.setups import Setup
 from instep.suite.models import MAX_RANKS, CaseEntry, Checks, ExpectedFailure, Reference, Side
 
@@ -41,13 +43,21 @@ class Case:
     def ranks(self) -> int:
         return max(side.ranks for side in self.sides)
 
+    @property
+    def concealer(self) -> Concealer:
+        return Concealer(secret for side in self.sides for secret in side.concealer.found)
+
 
 def expand(entry: CaseEntry, folder: Path, default_ranks: int) -> list[Case]:
     if (count := math.prod(map(len, entry.matrix.values()))) > MAX_CASES:
         raise InputError(f"the matrix makes {count:,} cases, and a suite may have {MAX_CASES:,}.")
     axes = [[_axis_value(entry, key, value) for value in values] for key, values in entry.matrix.items()]
     cells = (dict(zip(entry.matrix, values, strict=True)) for values in itertools.product(*axes))
-    return [_case(entry, cell, folder, default_ranks) for cell in cells]
+    cases = [_case(entry, cell, folder, default_ranks) for cell in cells]
+    names = distinct(case.name for case in cases)
+    return [
+        replace(case, name=name, full=replace(case.full, case=name)) for case, name in zip(cases, names, strict=True)
+    ]
 
 
 def _axis_value(entry: CaseEntry, key: str, value: Any) -> tuple[str, ...]:
@@ -74,9 +84,6 @@ def _axis_value(entry: CaseEntry, key: str, value: Any) -> tuple[str, ...]:
 
 
 def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int) -> Case:
-    family = entry.name or (Path(entry.script).stem if entry.script else entry.module or " ".join(entry.command or ()))
-    labels = (" ".join(words) if key == "args" else f"{key.lstrip('-')}={words[0]}" for key, words in cell.items())
-    name = f"{family}[{','.join(labels)}]" if cell else family
     ranks = int(cell["ranks"][0]) if "ranks" in cell else entry.ranks
     common = Setup(
         cwd=folder,
@@ -89,6 +96,7 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int) -> Cas
     )
     candidate = _overlay(common, entry, cell, folder)
     reference = _reference(candidate, entry.reference, cell, folder) if entry.reference else None
+    family, name = _names(entry, cell, [candidate, reference] if reference else [candidate])
     checks = entry.checks
     full = FullOptions(
         case=name,
@@ -117,6 +125,16 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int) -> Cas
         secrets=entry.secrets,
         expect_failure=entry.expect_failure,
     )
+
+
+def _names(entry: CaseEntry, cell: Cell, sides: list[Setup]) -> tuple[str, str]:
+    """The case's name without its cell, and with it. Baselines go by them, so the shell's secrets play no part."""
+    found = (secret for side in sides for secret in in_settings((*side.command, *side.args), side.env))
+    concealer = Concealer(found)
+    command = " ".join(concealer.words(entry.command or ()))
+    family = entry.name or (Path(entry.script).stem if entry.script else entry.module or command)
+    labels = (" ".join(words) if key == "args" else f"{key.lstrip('-')}={words[0]}" for key, words in cell.items())
+    return family, f"{family}[{concealer.text(','.join(labels))}]" if cell else family
 
 
 def _overlay(setup: Setup, side: Side, cell: Cell, folder: Path) -> Setup:

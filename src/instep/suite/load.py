@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from pydantic import ValidationError
 from instep import configs
 from instep.errors import InputError
 from instep.launch.engines.local import default_ranks
+from instep.records.secret_rules import in_text
+from instep.records.secrets import Concealer, conceal_text
 from instep.suite.cases import MAX_CASES, Case, expand
-from instep.suite.document import read_document
+from instep.suite.document import MAX_BYTES, read_document
 from instep.suite.mistakes import explain, suggestion
 from instep.suite.models import SuiteFile
 
@@ -29,6 +32,7 @@ class Suite:
     def only(self, names: Sequence[str]) -> "Suite":
         """The suite with the named cases alone; all of them where none is named. A matrix answers to its own name."""
         known = list(dict.fromkeys(name for case in self.cases for name in (case.family, case.name)))
+        names = [name if name in known else conceal_text(name) for name in names]
         for name in names:
             if name not in known:
                 raise InputError(f"{self.path} has no case `{name}`. {suggestion(name, known)}")
@@ -51,6 +55,20 @@ def find_suite(suite: str | Path) -> Path:
 
 def load_suite(suite: str | Path) -> Suite:
     path = find_suite(suite)
+    try:
+        return _load(path)
+    except InputError:  # its message may quote the file
+        with Concealer(in_text(_text_of(path))).errors():
+            raise
+
+
+def _text_of(path: Path) -> str:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(MAX_BYTES).replace(b"\0", b"").decode(errors="replace")
+    return ""
+
+
+def _load(path: Path) -> Suite:
     document = read_document(path)
     if str(version := document.data.get("format", "")).isdecimal() and int(version[:9]) > FORMAT:
         raise InputError(f"{path} is a suite of format {version}. Upgrade instep to read it.")

@@ -65,7 +65,8 @@ def _sentence(problem: ErrorDetails, place: Place, model: type[BaseModel]) -> st
     if kind in ("too_short", "string_too_short"):
         return f"{subject} is empty."
     given = problem["input"]
-    shown = {dict: "a mapping", list: "a list", type(None): "empty"}.get(type(given), f"`{str(given)[:60]}`")
+    start = str(given)[:60] + "..." * (len(str(given)) > 60)
+    shown = {dict: "a mapping", list: "a list", type(None): "empty"}.get(type(given), f"`{start}`")
     if kind in _WANTED:
         quote = " If it is text, put it in quotes." if kind == "string_type" and given else ""
         return f"{subject} must be {_WANTED[kind]}, not {shown}.{quote}"

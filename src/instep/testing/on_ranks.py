@@ -49,9 +49,10 @@ def run_on_ranks(item: pytest.Function, options: Options) -> None:
         finally:
             job.stop()
         logs = [files.log(rank).read_text(errors="replace") for rank in range(ranks)]
+    concealer = setup.concealer
     for rank, log in enumerate(logs):
-        item.add_report_section("call", f"rank {rank}", log)
-    _conclude(outcomes, ranks)
+        item.add_report_section("call", f"rank {rank}", concealer.text(log))
+    _conclude({rank: told | {"text": concealer.excerpt(told["text"])} for rank, told in outcomes.items()}, ranks)
 
 
 def _describe(item: pytest.Function) -> dict[str, Any]:

@@ -18,13 +18,13 @@ _TIMINGS = re.compile(
 
 def check_output(rule: OutputRule, candidate: Training, reference: Training | None) -> CheckResult:
     card = Scorecard("output")
-    chief = shown(candidate.files.log(0), rule.lines)
+    chief = _printed(candidate, 0, rule.lines)
     if not chief:
         message = f"The chief printed no line that matches {rule.lines}."
         card.failed("the chief's output", "no line", "at least 1", "output-missing", message)
         return card.result()
     if rule.compares and reference:
-        if difference := first_difference(chief, shown(reference.files.log(0), rule.lines), rule):
+        if difference := first_difference(chief, _printed(reference, 0, rule.lines), rule):
             message = f"The chief's output differs from the reference's, timings aside.\n{difference}"
             card.failed("the chief's output", "differs", limit_of(rule), "output-differs", message, ranks=[0])
         else:
@@ -41,7 +41,7 @@ def _others_keep_quiet(card: Scorecard, rule: OutputRule, training: Training) ->
         hint = "Name the `script` in place of the `command`, and instep starts its ranks with a log each."
         card.undecided(name, "unknown", "no line", "one-log", message, hint=hint)
         return
-    loud = {rank: lines for rank in others if (lines := shown(training.files.log(rank), rule.lines))}
+    loud = {rank: lines for rank in others if (lines := _printed(training, rank, rule.lines))}
     if not loud:
         card.passed(name, "no line", "no line")
         return
@@ -49,6 +49,11 @@ def _others_keep_quiet(card: Scorecard, rule: OutputRule, training: Training) ->
     message = f"Rank {rank} prints {counted(len(lines), 'line')} that only the chief should.\nFirst: {lines[0][:200]}"
     observed = counted(sum(map(len, loud.values())), "line")
     card.failed(name, observed, "no line", "output-not-chief-only", message, ranks=list(loud))
+
+
+def _printed(training: Training, rank: int, pattern: str) -> list[str]:
+    with training.printed(rank) as log:
+        return shown(log, pattern)
 
 
 def shown(log: Path, pattern: str) -> list[str]:

@@ -1,0 +1,110 @@
+"""No secret reaches what instep prints or keeps. The trainings are real, and spared torch's import."""
+
+import json
+import sys
+
+import pytest
+
+from instep.cases.attempts import Site, run_case
+from instep.cli import main
+from instep.errors import InputError
+from instep.records.store import CaseFolder
+from instep.suite.load import load_suite
+
+LEAKY = """
+import os, sys
+from instep.probe import recorder
+
+recorder.current().open(rank=int(os.environ.get("RANK", 0)), world=1, framework="torch", device="cpu", backend="")
+told = f"{sys.argv[1:]} {os.environ.get('MY_TOKEN')} {os.environ['SHELL_TOKEN']}"
+print("settings:", told)
+print("step 1 val_accuracy 0.95")
+if "--crash" in sys.argv:
+    raise RuntimeError(f"401 for {told} {'.' * 250} {os.environ['SHELL_TOKEN'] * 20}")
+"""
+ARGS = ["--api-key", "LEAKED111aaa", "--db=postgres://u:LEAKED222bbb@db.invalid/x", "--max-tokens", "512"]
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(LEAKY)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SHELL_TOKEN", "LEAKED333ccc")
+
+
+def leaking(folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert files
+    return [
+        path for path in files if b"LEAKED3" in (held := path.read_bytes()) or b"LEAKED1" in held or b"LEAKED2" in held
+    ]
+
+
+def suite_of(tmp_path, **case):
+    case = {"ranks": 1, "reference": "none", "checks": {"all_ranks": "loss"}} | case
+    (tmp_path / "suite.yaml").write_text(json.dumps({"cases": [case]}))
+    return load_suite(tmp_path / "suite.yaml")
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["--", "env", "MY_TOKEN=LEAKED111ddd", sys.executable, "train.py"]])
+def test_check_leaves_no_secret_of_a_crash(program, instep_home, capsys):
+    assert main(["check", "--cpu", *program, *ARGS, "--crash"]) == 4
+    shown = "".join(capsys.readouterr())
+    assert "401 for" in shown and "'--max-tokens', '512'" in shown
+    assert "LEAKED1" not in shown and "LEAKED2" not in shown and "LEAKED333" not in shown
+    assert not leaking(instep_home)
+
+
+def test_checks_judge_what_was_printed_and_their_watcher_sees_no_secret(tmp_path, instep_home):
+    sides = {"env": {"MY_TOKEN": "LEAKED111ddd"}, "reference": {"env": {"MY_TOKEN": "LEAKED222eee"}}}
+    checks = {"output": {"lines": "settings", "same": True}}
+    [case] = suite_of(tmp_path, script="train.py", args=ARGS, checks=checks, **sides).cases
+    seen = []
+
+    def perform(phase, label, work):
+        value = work()
+        if phase == "train":
+            assert not leaking(instep_home)
+        seen.extend([value] * (phase == "check"))
+        return value
+
+    outcome = run_case(case, CaseFolder(instep_home / "case"), Site(cpu=True, perform=perform))
+    assert [finding.cause for finding in seen[0].findings] == ["output-differs"]  # in nothing but the tokens
+    assert "LEAKED" not in repr([seen, outcome])
+    assert outcome.about["candidate"]["args"] == ["--api-key", "***", "--db=postgres://u:***@db.invalid/x", *ARGS[3:]]
+
+
+def test_names_made_of_a_command_or_a_matrix_hold_no_secret_and_stay_apart(tmp_path, capsys):
+    command = ["bash", "-c", "API_KEY=LEAKED111aaa python train.py"]
+    matrix = {"who": ["LEAKED222aaa", "LEAKED222bbb"]}
+    suite = suite_of(tmp_path, command=command, env={"HF_TOKEN": "{who}"}, args=ARGS, matrix=matrix)
+    name = "bash -c API_KEY=*** python train.py[who=***]"
+    assert [case.name for case in suite.cases] == [name, f"{name} #2"]
+    assert main(["run", "--list", "suite.yaml"]) == 0
+    assert "LEAKED" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "env: MY_TOKEN=LEAKED111aaa",
+        "env: {MY_TOKEN:LEAKED111aaa, A: [b]}",
+        f"env: {'A' * 40}_TOKEN=LEAKED111aaabbbcccdddeee",
+        "api_key=LEAKED111aaa: 1",
+        'matrix: {args: ["--token LEAKED111aaa \'"]}',
+        "ranks: postgres://u:LEAKED111aaa@db.invalid",
+    ],
+)
+def test_a_mistake_in_a_suite_is_told_without_its_secret(tmp_path, line):
+    (tmp_path / "suite.yaml").write_text(f"cases:\n  - script: train.py\n    checks: {{steps: }}\n    {line}\n")
+    with pytest.raises(InputError, match=r"suite\.yaml, line") as refusal:
+        load_suite(tmp_path / "suite.yaml")
+    assert "LEAKED" not in str(refusal.value)
+
+
+def test_wrong_usage_is_told_without_its_secret(capsys):
+    assert main(["check", "--", "API_KEY=LEAKED111aaa", "python", "train.py"]) == 2
+    with pytest.raises(SystemExit):
+        main(["run", "suite.yaml", "--api-key", "LEAKED111aaa"])
+    told = capsys.readouterr().err
+    assert "API_KEY=*** was not found" in told and "--api-key ***" in told and "LEAKED" not in told
