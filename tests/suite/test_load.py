@@ -177,7 +177,7 @@ def test_a_mistake_gets_its_line_and_its_fix(load, tmp_path, old, new, message):
         ("cases: [{script: a.py, checks: [steps], reference: null}]", "the step check has nothing to compare with"),
         ("name:\xa0a\ncases: []", "holds no-break spaces"),
         ("format: 2\nnovelty: 1", "of format 2. Upgrade instep"),
-        ("name: café".encode("latin-1"), "Save it as UTF-8"),
+        ("name: café".encode("utf-16-le"), "Save it as UTF-8"),
         ("#" * 300_000, "larger than a suite may be"),
         ("a: " + "[" * 5000, "may nest 20 deep"),
         ("a: &a [*a]", "may nest 20 deep"),

@@ -18,6 +18,7 @@ from instep.records.folders import TrainingFolder
 from instep.records.setups import Devices, Setup
 from instep.suite.cases import Case
 from instep.suite.load import Suite
+from instep.text import decode
 
 MAX_FILES = 50_000  # a fingerprint looks at no more; past that a retry trains again
 _CODE = {".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".gin", ".so"}
@@ -123,7 +124,7 @@ def _with_mentioned(used: set[Path], scripts: set[Path]) -> set[Path]:
     unread = list(used)
     while unread and (left := scripts - used):
         if (path := unread.pop()).suffix in (".py", ".sh"):
-            text = path.read_text(errors="replace")
+            text = decode(path.read_bytes())
             found = [script for script in left if re.search(rf"\b{re.escape(script.stem)}\b", text)]
             used.update(found)
             unread += found

@@ -14,6 +14,7 @@ from instep.histories.frame import Series, Unreadable, joined, tidy
 from instep.histories.tracks import Track
 from instep.records.folders import write_whole
 from instep.records.secrets import conceal_text
+from instep.text import decode
 
 FORMAT = 1
 MAX_POINTS = 200  # of a curve
@@ -121,8 +122,6 @@ class Baseline(_Entry):
     @classmethod
     def load(cls, path: Path) -> "Baseline | None":
         """None if the file is something else, such as another tool's history."""
-        from instep.histories.read import decode
-
         try:
             with path.open("rb") as file:
                 if not re.search(r'"instep"\s*:\s*"baseline"', decode(file.read(1 << 25))):

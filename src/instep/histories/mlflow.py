@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from instep.histories.frame import Unreadable, grouped, joined, tidy
+from instep.text import decode
 
 KIND = "an MLflow store"
 _COLUMNS = ["timestamp", "value", "step"]
@@ -23,7 +24,7 @@ def runs_in(folder: Path) -> list[Path]:
 def read_folders(runs: list[Path]) -> pd.DataFrame:
     started = []
     for run in runs:
-        about = dict(re.findall(r"(?m)^(\w+): *'?(.*?)'?\s*$", (run / "meta.yaml").read_text("utf-8-sig", "replace")))
+        about = dict(re.findall(r"(?m)^(\w+): *'?(.*?)'?\s*$", decode((run / "meta.yaml").read_bytes())))
         files = sorted(path for path in (run / "metrics").rglob("*") if path.is_file() and path.stat().st_size)
         if files and about.get("lifecycle_stage") != "deleted":
             points = pd.concat(_metric_file(path, run / "metrics") for path in files)

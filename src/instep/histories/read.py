@@ -1,6 +1,5 @@
 """Finds a history's format from its content."""
 
-import codecs
 import csv
 import json
 import os
@@ -18,6 +17,7 @@ from instep.histories.folders import read_folder
 from instep.histories.frame import COLUMNS, Unreadable
 from instep.histories.patterns import read_by_pattern
 from instep.histories.tables import read_table
+from instep.text import decode
 
 FORMAT = 1  # of the Parquet files that instep writes
 MAX_BYTES = 1 << 30
@@ -85,7 +85,7 @@ def _read_file(path: Path, pattern: str | None) -> pd.DataFrame:
     for start, reason in _REFUSED.items():
         if content.startswith(start):
             raise Unreadable(reason)
-    text = decode(content)
+    text = _with_plain_line_ends(decode(content))
     if not text or text.isspace():
         raise Unreadable("it is empty")
     if pattern:
@@ -95,12 +95,7 @@ def _read_file(path: Path, pattern: str | None) -> pd.DataFrame:
     return _read_text(text, path.name)
 
 
-def decode(content: bytes) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")
+def _with_plain_line_ends(text: str) -> str:
     return re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
 
 

@@ -1,6 +1,5 @@
 """Proves, before any training, that the provisioned ranks can start, share the run's folder and reach each other."""
 
-import codecs
 import re
 from dataclasses import replace
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 from instep.errors import MachineError
 from instep.launch.training import Runner, count_ranks
 from instep.records.setups import Setup
+from instep.text import decode
 
 NO_FRAMEWORK = "Collectives: not proved, as the interpreter has neither torch nor TensorFlow."
 _TIMEOUT_SECONDS = 600
-_IMPORTS = rb"^\s*(from\s+|import\s+([\w. ]+,\s*)*)"
-_IMPORTS_KERAS = re.compile(_IMPORTS + rb"(tensorflow|keras|tf_keras)\b", re.MULTILINE)
-_IMPORTS_TORCH = re.compile(_IMPORTS + rb"torch\b|KERAS_BACKEND.*torch", re.MULTILINE)
+_IMPORTS = r"^\s*(from\s+|import\s+([\w. ]+,\s*)*)"
+_IMPORTS_KERAS = re.compile(_IMPORTS + r"(tensorflow|keras|tf_keras)\b", re.MULTILINE)
+_IMPORTS_TORCH = re.compile(_IMPORTS + r"torch\b|KERAS_BACKEND.*torch", re.MULTILINE)
 
 
 def prove(runner: Runner, setup: Setup, framework: str | None = None) -> list[str]:
@@ -41,7 +41,7 @@ def prove(runner: Runner, setup: Setup, framework: str | None = None) -> list[st
 
 
 def framework_of(setup: Setup) -> str:
-    text = setup.script.read_bytes().removeprefix(codecs.BOM_UTF8) if setup.script else b""
+    text = decode(setup.script.read_bytes()) if setup.script else ""
     on_torch = _IMPORTS_TORCH.search(text) or setup.env.get("KERAS_BACKEND") == "torch"
     return "tensorflow" if _IMPORTS_KERAS.search(text) and not on_torch else "torch"
 

@@ -13,6 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from instep.errors import InputError
+from instep.text import decode
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # with aliases written out
@@ -88,14 +89,15 @@ def read_document(path: Path) -> Document:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is larger than a suite may be ({MAX_BYTES // 1024} KiB). Use a matrix, or split it.")
+    text = decode(content)
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = 2 * MAX_DEPTH
     try:
-        root = yaml.compose(content)
+        root = yaml.compose(text)
     except MarkedYAMLError as error:
-        raise InputError(_syntax_message(path, error)) from None
+        raise InputError(_syntax_message(path, text, error)) from None
     except YAMLError:
-        raise InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+        raise InputError(f"{path} holds control characters, so it is no YAML text. Save it as UTF-8.") from None
     document = Document(path)
     if not isinstance(root, MappingNode):
         raise InputError(f"{path} is not a suite: it has no `cases:`. `instep init SCRIPT` writes one to start from.")
@@ -103,7 +105,7 @@ def read_document(path: Path) -> Document:
     return document
 
 
-def _syntax_message(path: Path, error: MarkedYAMLError) -> str:
+def _syntax_message(path: Path, text: str, error: MarkedYAMLError) -> str:
     mark = error.problem_mark or error.context_mark
     problem = str(error.problem).splitlines()[0]
     if "max" in problem and "depth" in problem:
@@ -111,7 +113,7 @@ def _syntax_message(path: Path, error: MarkedYAMLError) -> str:
     message = f"{path}, line {mark.line + 1}: not valid YAML: {problem}"
     if error.context_mark and error.context_mark.line != mark.line:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
-    if "\N{NO-BREAK SPACE}" in path.read_text(encoding="utf-8", errors="replace"):
+    if "\N{NO-BREAK SPACE}" in text:
         return f"{message}. The file holds no-break spaces, as text from a web page does: make them plain ones."
     if "\\t" in problem:
         return f"{message}. Indent with spaces, not tabs."

@@ -1,6 +1,5 @@
 """Did the training write the files that it should, as often as it should, and the same as its reference?"""
 
-import codecs
 import filecmp
 import glob
 import os
@@ -13,6 +12,7 @@ from instep.gates.scorecard import Scorecard
 from instep.records.numbers import counted
 from instep.records.results import CheckResult
 from instep.records.setups import Training
+from instep.text import decode
 
 LARGEST_TEXT = 50_000_000  # bytes; a larger file is compared byte for byte
 
@@ -74,9 +74,5 @@ def _difference(ours: dict[str, Path], theirs: dict[str, Path], rule: FileRule) 
 def _lines(path: Path) -> list[str] | None:
     if path.stat().st_size > LARGEST_TEXT:
         return None
-    content = path.read_bytes()
-    try:
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return None
+    text = decode(path.read_bytes())
     return None if "\0" in text else text.splitlines()
