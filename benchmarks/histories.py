@@ -19,6 +19,7 @@ from instep import read_history
 from instep.histories.events import checksums
 from instep.records import store
 from instep.runs.measured import Measured
+from instep.runs.owners import Owner
 from instep.runs.trends import as_checks, load_trends
 
 T = TypeVar("T")
@@ -76,7 +77,11 @@ def reading(kind: str, rows: int, path: Path) -> str:
 
 def year_of_runs() -> None:
     random, names = np.random.default_rng(0), [f"case-{number}" for number in range(50)]
-    checks = [{"case": name, "summary": "x" * 500, "figures": [{"observed": "1"}] * 5} for name in names * 3]
+    checks = [
+        {"case": name, "check": "speed", "verdict": "pass", "summary": "x" * 500, "figures": [{"observed": "1"}] * 5}
+        for name in names * 3
+    ]
+    owner = Owner.of("nightly", Path("suite.yaml").absolute())
     for night in range(365):
         run = store.RunFolder(store.suite_folder("nightly") / f"2026{night:04}-020000-aaaaaa")
         for name, (loss, accuracy, speed) in zip(names, random.normal(1, 0.02, (50, 3)).tolist(), strict=True):
@@ -87,8 +92,11 @@ def year_of_runs() -> None:
                 speed={"throughput": speed * (1000 if night < 200 else 800), "memory": 2**30},
             )
             measured.write(run.case(name).measured)
-        run.result.write_text(json.dumps({"checks": checks, "commit": f"{night:040x}"}, indent=1))
-    trends, loading = timed(lambda: load_trends("nightly"))
+        run.result.write_text(
+            json.dumps({"format": 1, "checks": checks, "findings": [], "commit": f"{night:040x}"}, indent=1)
+        )
+        owner.write(run.owner)
+    trends, loading = timed(lambda: load_trends(owner))
     results, searching = timed(lambda: as_checks(trends))
     changes = [(finding.metric, finding.step) for result in results for finding in result.findings]
     print(f"\n365 runs of 50 cases: {loading} to load {len(trends)} series, {searching} to search them")

@@ -15,7 +15,6 @@ from prefect.runtime import deployment, flow_run
 
 from instep.cases.outcomes import Outcome
 from instep.cases.run import Run
-from instep.records import store
 from instep.records.folders import write_whole
 from instep.records.results import CheckResult, Result
 from instep.render import markdown
@@ -24,6 +23,8 @@ from instep.render.junit import as_junit
 from instep.render.notice import Notice, notice_of
 from instep.render.words import gist, label, printable, tally
 from instep.runs import past
+from instep.runs.owners import Owner
+from instep.runs.store import write_result
 from instep.runs.trends import trend_checks
 from instep.tasks.cases import as_task
 from instep.tasks.progress import say
@@ -50,17 +51,17 @@ def conclude(run: Run) -> Result:
     run.about["flow_run"] = flow_run.id
     _attempt(run, "publish", "publish verdicts", lambda: _verdict_table(run.result()))
     trends: list[CheckResult] = []
-    _attempt(run, "publish", "publish trends", lambda: trends.extend(_trends(run.suite.name)))
+    _attempt(run, "publish", "publish trends", lambda: trends.extend(_trends(run.suite.owner)))
     _attempt(run, "publish", "publish report", lambda: _report(run, trends))
     link = flow_run.ui_url if deployment.id else None  # a temporary server is gone before anyone could click
     if notice := notice_of(run.result(), link):
         for block in settings.notify:
             _attempt(run, "publish", f"publish notice to {block}", partial(_notify, block, notice))
     baselines = [path for each in run.suite.cases if (path := each.full.baseline_path)]
-    _attempt(run, "prune", "prune old runs", lambda: past.prune(run.suite.name, settings.keep.runs, baselines))
+    _attempt(run, "prune", "prune old runs", lambda: past.prune(run.suite.owner, settings.keep.runs, baselines))
 
     def write_files() -> None:
-        store.write_result(folder.result, run.result())
+        write_result(folder.result, run.result())
         write_whole(folder.junit, as_junit(run.result()))
 
     _attempt(run, "publish", LAST_TASK, write_files)
@@ -85,11 +86,11 @@ def _verdict_table(result: Result) -> None:
     create_table_artifact(rows, key=_key(result.about["suite"], "verdicts"), description=description)
 
 
-def _trends(suite: str) -> list[CheckResult]:
+def _trends(suite: Owner) -> list[CheckResult]:
     if trends := trend_checks(suite):
         changes = sum(len(trend.findings) for trend in trends)
         description = f"Trends. Changes of level: {changes}."
-        create_markdown_artifact(markdown.trends_page(trends), key=_key(suite, "trends"), description=description)
+        create_markdown_artifact(markdown.trends_page(trends), key=_key(suite.name, "trends"), description=description)
     return trends
 
 

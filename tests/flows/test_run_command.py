@@ -40,7 +40,7 @@ def no_server(prefect_home, monkeypatch):
         ("script: train.py, python: old/python, checks: [steps]", [], "old/python does not exist"),
         ("script: train.py, chekcs: [steps]", [], "line 3: the case has no key `chekcs`. Did you mean `checks`?"),
         ("script: train.py, checks: [steps]", ["--case", "trian"], "Did you mean `train`?"),
-        ("script: train.py, checks: [steps]", ["--json", "suite.yaml"], "is the suite or one of its scripts"),
+        ("script: train.py, checks: [steps]", ["--json", "suite.yaml"], "is not a result of instep"),
         ("script: train.py, checks: [steps]", ["--json", "train.py/x"], "is not a writable folder"),
     ],
 )

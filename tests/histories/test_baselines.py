@@ -95,7 +95,7 @@ def test_runs_are_found_by_id_or_suite_until_pruned(first_night, instep_home, tm
     for given in (first_night[1].id, first_night[1].id[-6:], "nightly", "latest", str(first_night[0] / "suite.yaml")):
         assert main(["baseline", "accept", given, *output]) == 0
     assert main(["baseline", "accept", "19990101", *output]) == 2
-    past.prune("nightly", keep=0)
+    past.prune(ready_suite(str(first_night[0])).owner, keep=0)
     assert main(["baseline", "accept", "latest", *output]) == 2
     assert "pruned" in capsys.readouterr().err
 

@@ -8,6 +8,8 @@ from instep.records import store
 from instep.render.trends import as_markdown
 from instep.runs.changes import level_changes
 from instep.runs.measured import Measured
+from instep.runs.owners import Owner
+from instep.runs.past import runs_of
 from instep.runs.trends import trend_checks
 
 
@@ -42,16 +44,17 @@ def test_noise_is_seldom_a_change_and_a_step_in_it_is_found(nights):
 
 
 @pytest.fixture
-def nights():
+def nights(tmp_path):
+    owner = Owner.of("nightly", tmp_path / "suite.yaml")
     for night in range(12):
         run = store.RunFolder(store.suite_folder("nightly") / f"202601{night + 10}-020000-aaaaaa")
         versions = {"torch": "2.13.0" if night < 7 else "2.14.0", "numpy": "2.4"}
         speed = {"throughput": 500 if night == 3 else 1000 + night if night < 7 else 800 + night}
         measured = Measured(case="<b>net", versions=versions, finals={"val_acc": 0.9}, speed=speed)
         measured.write(run.case("net").measured)
-        run.result.write_text(json.dumps({"commit": f"c{night}"}))
-    run.case("other").root.mkdir()
-    run.case("other").measured.write_text('{"case": "oth')
+        run.result.write_text(json.dumps({"format": 1, "checks": [], "findings": [], "commit": f"c{night}"}))
+        owner.write(run.owner)
+    return owner
 
 
 def test_trend_names_the_commit_and_the_package(nights, capsys):
@@ -59,12 +62,15 @@ def test_trend_names_the_commit_and_the_package(nights, capsys):
     shown = capsys.readouterr().out
     assert "1 change of level in 12 runs" in shown
     assert "worse) in run 20260117-020000-aaaaaa. Changed with it: commit c6 to c7; torch 2.13.0 to 2.14.0." in shown
-    page = store.trend_page("nightly").read_text()
+    page = store.trend_page("nightly", nights.mark).read_text()
     assert (page.count("<img"), "<b>" in page) == (2, False)
 
 
 def test_the_artifact_marks_the_change(nights):
-    (check,) = trend_checks("nightly")
+    damaged = runs_of(nights)[0].case("other")
+    damaged.root.mkdir()
+    damaged.measured.write_text('{"case": "oth')
+    (check,) = trend_checks(nights)
     assert [(curve.metric, curve.marks) for curve in check.curves] == [("throughput", {7: "c7"}), ("val_acc", {})]
     page = as_markdown([check])
     assert (page.count("](data:image/png"), "<b>" in page) == (2, False)

@@ -4,13 +4,12 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from instep.errors import InputError
-from instep.records.folders import read_json, write_whole
+from instep.records.folders import write_whole
 from instep.records.results import CheckResult, Verdict, worst
 from instep.records.store import CaseFolder
 from instep.render.words import gist
+from instep.runs.stored_files import read_stored
 
 FORMAT = 1
 
@@ -50,8 +49,8 @@ def write_outcome(folder: CaseFolder, outcome: Outcome) -> None:
 
 
 def read_outcome(folder: CaseFolder) -> Outcome | None:
-    if (stored := read_json(folder.outcome)) is None:
-        return None
-    if stored["format"] > FORMAT:
-        raise InputError(f"{folder.outcome} is of format {stored['format']}. Upgrade instep to read it.")
-    return TypeAdapter(Outcome).validate_python(stored)
+    remedy = "Delete it, and a retry trains that case again."
+    outcome = read_stored(folder.outcome, Outcome, FORMAT, remedy)
+    if outcome and not outcome.checks:
+        raise InputError(f"Can't read {folder.outcome}: it holds no check. {remedy}")
+    return outcome

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -16,6 +15,7 @@ from instep import __version__
 from instep.records import store
 from instep.records.folders import TrainingFolder
 from instep.records.setups import Devices, Setup
+from instep.runs.owners import git
 from instep.suite.cases import Case
 from instep.suite.load import Suite
 from instep.text import decode
@@ -25,24 +25,15 @@ _CODE = {".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".gin"
 
 
 def of_suite(suite: Suite) -> dict[str, Any]:
-    commit = _git(suite.path.parent, "rev-parse", "HEAD")
+    commit = git(suite.path.parent, "rev-parse", "HEAD")
     return {
         "suite": suite.name,
         "suite_file": str(suite.path),
         "commit": commit,
-        "uncommitted_changes": bool(commit and _git(suite.path.parent, "status", "--porcelain", "-uno")),
+        "uncommitted_changes": bool(commit and git(suite.path.parent, "status", "--porcelain", "-uno")),
         "host": platform.node(),
         "versions": {"instep": __version__, "python": platform.python_version()},
     }
-
-
-def _git(folder: Path, *arguments: str) -> str | None:
-    try:
-        command = ["git", "--no-optional-locks", *arguments]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=30)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return done.stdout.strip() if done.returncode == 0 else None
 
 
 def of_case(case: Case) -> dict[str, Any]:

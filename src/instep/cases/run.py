@@ -20,8 +20,8 @@ from instep.launch.engines.base import Engine
 from instep.launch.engines.choice import engine_for
 from instep.launch.engines.local import count_gpus
 from instep.records.results import Result, Verdict
-from instep.records.store import RunFolder, write_result
 from instep.runs import past
+from instep.runs.store import create_run, write_result
 from instep.suite.cases import Case
 from instep.suite.load import Suite, load_suite
 
@@ -48,14 +48,16 @@ class Run:
     def __init__(self, suite: Suite, mark: str, attempt: int = 1) -> None:
         self.suite = suite
         self.attempt = attempt
-        again = [folder for folder in past.runs_of(suite.name) if folder.id.endswith(f"-{mark}")]
-        self.folder = again[0] if again else RunFolder.create(suite.name, mark)
+        again = [folder for folder in past.runs_of(suite.owner) if folder.id.endswith(f"-{mark}")]
+        self.folder = again[0] if again else create_run(suite.owner, mark)
+        for case in suite.cases:  # a retry refuses a damaged one before anything starts
+            read_outcome(self.folder.case(case.name))
         self.outcomes: dict[str, Outcome] = {}
         self.stopped = threading.Event()
         self.proofs: dict[object, list[str]] = {}
         self.remarks: list[str] = []
         self.about = provenance.of_suite(suite) | {"run": self.folder.id, "attempt": attempt, "started": _now()}
-        self._before = past.last_verdicts(suite.name, [case.name for case in suite.cases], before=self.folder)
+        self._before = past.last_verdicts(suite.owner, [case.name for case in suite.cases], before=self.folder)
         self._fingerprints: dict[str, str | None] = {}
         self._writing = threading.Lock()
 

@@ -8,6 +8,7 @@ from typing import NoReturn
 from instep import __version__
 from instep.errors import InputError, MachineError
 from instep.records.secrets import Concealer
+from instep.records.store import home
 
 # Each names a module of this package that has `configure(parser)` and `run(options) -> exit code`.
 COMMANDS = {
@@ -44,6 +45,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         with concealer.errors():
+            home()  # refuses an INSTEP_HOME that leads nowhere
             return int(options.run(options))
     except InputError as error:
         return _refuse(str(error), 2)

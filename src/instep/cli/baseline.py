@@ -3,9 +3,15 @@
 import argparse
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from instep.errors import InputError
-from instep.records.store import RunFolder
+from instep.records.paths import user_path
+from instep.runs.destinations import Destinations
+from instep.runs.output_kinds import BASELINE, CURVES, THROUGHPUT
+
+if TYPE_CHECKING:
+    from instep.runs.find import FoundRun
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,19 +30,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from instep.render.words import printable
 
-    print(printable("\n".join(_accept(options) if options.action == "accept" else _export(options))))
+    destinations, lines = _accept(options) if options.action == "accept" else _export(options)
+    with destinations.keeping_stdout():
+        print(printable("\n".join(lines)))
     return 0
 
 
-def _accept(options: argparse.Namespace) -> list[str]:
+def _accept(options: argparse.Namespace) -> tuple[Destinations, list[str]]:
     from instep.records.numbers import counted
     from instep.runs.accept import accept, cases_of
 
+    destinations = Destinations({"--output": (options.output, BASELINE)})
     found = _find_run(options.given)
     cases = cases_of(found, options.case)
     lines = []
-    for path, entries in accept(cases, options.output).items():
-        lines.append(f"Accepted run {found.id} into {path}")
+    for path, entries in accept(cases, destinations["--output"].path if options.output else None).items():
+        lines.append(f"Accepted run {found.folder.id} into {path}")
         for name, entry in entries.items():
             held = [counted(len(entry.curves), "curve"), counted(len(entry.speed), "speed")]
             lines.append(f"  {name}: {', '.join(held)}{f', the steps in {entry.trace.file}' if entry.trace else ''}")
@@ -44,33 +53,38 @@ def _accept(options: argparse.Namespace) -> list[str]:
                 lines.append(f"    Warning: it failed {' and '.join(failed)} in that run. Is that as it should be?")
         if unnamed := [case.name for case in cases if case.name in entries and not case.measured.baseline]:
             lines.append(f"To gate against it, add `baseline: {path.name}` to {', '.join(unnamed)}.")
-    return [*lines, "Review the change, and commit it with the suite."]
+    return destinations, [*lines, "Review the change, and commit it with the suite."]
 
 
-def _export(options: argparse.Namespace) -> list[str]:
-    from instep.records.folders import write_whole
-    from instep.runs.accept import cases_of, nvidia_curves, nvidia_throughput
+def _export(options: argparse.Namespace) -> tuple[Destinations, list[str]]:
+    from instep.runs.accept import cases_of
+    from instep.runs.export import nvidia_curves, nvidia_throughput
 
     if not (options.throughput or options.inference or options.curves):
         raise InputError("Say what to write, with --throughput, --inference or --curves.")
+    destinations = Destinations(
+        {
+            "--throughput": (options.throughput, THROUGHPUT),
+            "--inference": (options.inference, THROUGHPUT),
+            "--curves": (options.curves, CURVES),
+        }
+    )
     cases = cases_of(_find_run(options.given), options.case)
-    documents = [
-        (options.throughput, options.throughput and nvidia_throughput(cases)),
-        (options.inference, options.inference and nvidia_throughput(cases, inference=True)),
-        (options.curves, options.curves and nvidia_curves(cases)),
-    ]
-    for path, _ in documents:
-        if path and path.exists() and (path.is_dir() or b'"metric_keys"' not in path.read_bytes()):
-            raise InputError(f"{path} exists and is not in NVIDIA's format, so it is left as it is. Name another file.")
-    for path, document in documents:
-        if path:
-            write_whole(path, json.dumps(document, indent=4, allow_nan=False) + "\n")
-    return [f"Wrote {path}" for path, _ in documents if path]
+    documents = {
+        "--throughput": options.throughput and nvidia_throughput(cases),
+        "--inference": options.inference and nvidia_throughput(cases, inference=True),
+        "--curves": options.curves and nvidia_curves(cases),
+    }
+    texts = {option: json.dumps(one, indent=4, allow_nan=False) + "\n" for option, one in documents.items() if one}
+    destinations.write(texts)
+    return destinations, [f"Wrote {destinations[option].path}" for option in texts]
 
 
-def _find_run(given: str) -> RunFolder:
-    from instep.runs.accept import find_run
+def _find_run(given: str) -> "FoundRun":
+    from instep.runs.find import LATEST, find_run, is_project, latest_run
     from instep.suite.load import load_suite
 
-    path = Path(given).expanduser()
-    return find_run(load_suite(path).name if path.is_file() and path.suffix != ".json" else given)
+    path = user_path(given)
+    if given != LATEST and (is_project(path) or (path.is_file() and path.suffix != ".json")):
+        return latest_run(load_suite(path).owner)
+    return find_run(given)

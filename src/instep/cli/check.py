@@ -7,13 +7,15 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from instep.cli.results import deliver
 from instep.errors import InputError
 from instep.launch.engines.local import LocalEngine, default_ranks
 from instep.launch.environment import check_startable
-from instep.records import store
 from instep.records.results import Result
 from instep.records.setups import Setup
-from instep.render import terminal
+from instep.runs.destinations import Destinations
+from instep.runs.output_kinds import RESULT
+from instep.runs.store import create_run, write_result
 from instep.stepcheck.causes import check_allowed
 
 
@@ -52,12 +54,11 @@ def run(options: argparse.Namespace) -> int:
     reference = _reference(candidate, options)
     for setup in (candidate, reference):
         check_startable(setup)
-    if options.json and (options.json.is_dir() or not options.json.absolute().parent.is_dir()):
-        raise InputError(f"Can't write {options.json}: name a file in a folder that exists.")
+    destinations = Destinations({"--json": (options.json, RESULT)}, inputs=[candidate.script, reference.script])
     from instep.launch.training import Runner
     from instep.stepcheck.experiments import check_steps
 
-    folder = store.RunFolder.create("check")
+    folder = create_run("check")
     with LocalEngine().provision(max(candidate.ranks, reference.ranks), cpu=options.cpu) as allocation:
         runner = Runner(allocation, folder.case("check"), progress=_show_progress)
         check = check_steps(
@@ -68,10 +69,8 @@ def run(options: argparse.Namespace) -> int:
     devices = allocation.devices
     about = {"run": folder.id, "folder": str(folder.root), "device": devices.kind, "backend": devices.backend}
     result = Result(checks=[check], about=about)
-    for path in filter(None, (folder.result, options.json)):
-        store.write_result(path, result)
-    terminal.show(result)
-    return result.verdict.exit_code
+    write_result(folder.result, result)
+    return deliver(result, destinations)
 
 
 def _candidate(options: argparse.Namespace) -> Setup:

@@ -39,15 +39,19 @@ def _count(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
+    from instep.cli.results import deliver
     from instep.gates.compare import Question, compare
     from instep.gates.limits import Tolerance
     from instep.histories.frame import one_run
     from instep.histories.read import read_either_way
+    from instep.records.paths import user_path
     from instep.records.results import Result
-    from instep.records.store import write_result
-    from instep.render.terminal import show
+    from instep.runs.destinations import Destinations
+    from instep.runs.output_kinds import RESULT
 
     _check_usage(options)
+    inputs = map(user_path, (options.measured, options.baseline))
+    destinations = Destinations({"--json": (options.json, RESULT)}, inputs)
     tolerance = Tolerance(
         atol=options.atol, rtol=options.rtol, from_step=options.from_step, from_epoch=options.from_epoch
     )
@@ -58,10 +62,7 @@ def run(options: argparse.Namespace) -> int:
     check = compare(measured, baseline, question)
     check.case = options.measured.name
     result = Result(checks=[check], about={"measured": str(options.measured), "baseline": str(options.baseline)})
-    show(result)
-    if options.json:
-        write_result(options.json, result)
-    return result.verdict.exit_code
+    return deliver(result, destinations)
 
 
 def _check_usage(options: argparse.Namespace) -> None:
@@ -72,10 +73,3 @@ def _check_usage(options: argparse.Namespace) -> None:
         raise InputError(f"--margin is a fraction between 0 and 1, such as 0.1 for 10%, not {options.margin:g}.")
     if options.better and two_sided:
         raise InputError("--better goes with --margin: --rtol and --atol allow no more either way.")
-    if target := options.json:
-        if target.is_dir():
-            raise InputError(f"{target} is a folder. Give --json the name of a file.")
-        if target.exists() and any(
-            path.exists() and target.samefile(path) for path in (options.measured, options.baseline)
-        ):
-            raise InputError(f"{target} is one of the files to compare. Give --json another name.")

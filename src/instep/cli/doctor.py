@@ -12,6 +12,7 @@ from instep.errors import InputError, MachineError
 from instep.records import store
 from instep.records.results import Verdict
 from instep.records.setups import Setup
+from instep.runs.store import create_run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     print(printable(f"instep {__version__} under Python {platform.python_version()}, keeping runs in {store.home()}"))
     engine = engine_for(suite and suite.settings.engine, progress=lambda line: print(line, file=sys.stderr))
     cpu = options.cpu or bool(suite and suite.settings.engine.cpu)
-    folder, verdict = store.RunFolder.create(".doctor"), Verdict.PASS
+    folder, verdict = create_run(".doctor"), Verdict.PASS
     try:
         ranks = max(side.ranks for side in trials.values())
         with engine.provision(ranks, cpu=cpu, require_gpus=bool(suite and suite.settings.require_gpus)) as allocation:

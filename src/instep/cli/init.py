@@ -10,6 +10,8 @@ from pathlib import Path
 from instep.errors import InputError
 from instep.launch.environment import check_startable
 from instep.records.setups import Setup
+from instep.runs.destinations import Destinations
+from instep.runs.output_kinds import NEW
 
 _SUITE = """\
 name: {name}
@@ -42,10 +44,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    path: Path = options.output
     setup = _setup(options)
     check_startable(setup)
-    folder = os.path.abspath(path.parent)
+    destinations = Destinations({"--output": (options.output, NEW)}, inputs=[setup.script])
+    path, streamed = destinations["--output"].path, destinations["--output"].is_stream
+    folder = str(setup.cwd) if streamed else os.path.abspath(path.parent)
     if setup.script:
         program = f"script: {_quoted(os.path.relpath(setup.script, folder))}"
     else:
@@ -55,14 +58,9 @@ def run(options: argparse.Namespace) -> int:
     case = setup.script.stem if setup.script else setup.module or "train"
     name = setup.cwd.name or case
     text = _SUITE.format(name=_quoted(name), case=_quoted(case), program=program, args=_list(setup.args))
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise InputError(f"{path} exists already. Add the case to it, or name another file with --output.") from None
-    except OSError as error:
-        raise InputError(f"Can't write {path}: {error.strerror}.") from None
-    print(f"Wrote {path}. Run it with: instep run {shlex.quote(str(path))}")
+    destinations.write({"--output": text})
+    if not streamed:
+        print(f"Wrote {path}. Run it with: instep run {shlex.quote(str(path))}")
     return 0
 
 

@@ -1,13 +1,7 @@
 """instep run SUITE"""
 
 import argparse
-import os
-import sys
 from pathlib import Path
-
-from instep.errors import InputError
-from instep.records.folders import write_whole
-from instep.records.store import write_result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +15,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from instep.cases.run import ready_suite
+    from instep.cli.results import deliver
     from instep.render.junit import as_junit
-    from instep.render.terminal import show
     from instep.render.words import printable
+    from instep.runs.destinations import Destinations
+    from instep.runs.output_kinds import JUNIT, REPORT, RESULT
 
     suite = ready_suite(options.suite, options.case)
     if options.list:
@@ -33,32 +29,16 @@ def run(options: argparse.Namespace) -> int:
             )
             print(printable(f"{case.name}: {sides}; {', '.join(case.checks.names)}"))
         return 0
-    inputs = [suite.path, *(side.script for case in suite.cases for side in case.sides if side.script)]
-    for path in filter(None, (options.json, options.junit, options.html)):
-        _check_writable(path, inputs)
+    scripts = [side.script for case in suite.cases for side in case.sides]
+    destinations = Destinations(
+        {"--json": (options.json, RESULT), "--junit": (options.junit, JUNIT), "--html": (options.html, REPORT)},
+        inputs=[suite.path, *scripts, *(case.full.baseline_path for case in suite.cases)],
+    )
 
     from instep.server.local_run import run_here
 
     result = run_here(str(suite.path), options.case)
-    show(result)
-    try:
-        if options.json:
-            write_result(options.json, result)
-        if options.junit:
-            write_whole(options.junit, as_junit(result))
-        if options.html and "report" in result.about:
-            write_whole(options.html, Path(result.about["report"]).read_bytes())
-    except OSError as error:
-        print(f"instep: a report could not be written, which changes no verdict: {error}", file=sys.stderr)
-    return result.verdict.exit_code
-
-
-def _check_writable(path: Path, inputs: list[Path]) -> None:
-    """Before the trainings, so that hours of them don't end in a typing mistake."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or (path.exists() and not path.is_file()):
-        raise InputError(f"{path} is not a plain file. Give the name of a file to write.")
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(f"Can't write {path}: {folder} is not a writable folder.")
-    if path.exists() and any(path.samefile(each) for each in inputs):
-        raise InputError(f"{path} is the suite or one of its scripts. Give another name for the report.")
+    reports = {"--junit": as_junit(result)}
+    if options.html and "report" in result.about:
+        reports["--html"] = Path(result.about["report"]).read_bytes()
+    return deliver(result, destinations, reports)

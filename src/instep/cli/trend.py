@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from instep.errors import InputError
+from instep.records.paths import user_path
 
 if TYPE_CHECKING:
+    from instep.runs.owners import Owner
     from instep.runs.trends import Trend
 
 
@@ -28,48 +30,70 @@ def run(options: argparse.Namespace) -> int:
     from instep.records.results import Result
     from instep.render.trends import as_page, as_text
     from instep.render.words import printable
+    from instep.runs.destinations import Destinations
+    from instep.runs.output_kinds import RESULT, TRENDS
+    from instep.runs.store import result_text
     from instep.runs.trends import LEAST_CHANGE, as_checks
 
     if options.last is not None and options.last < 1:
         raise InputError("--last counts runs, so it must be at least 1.")
     if options.min_change is not None and not 0 < options.min_change < 1:
         raise InputError("--min-change is a fraction between 0 and 1, such as 0.05 for 5%.")
-    for path in filter(None, (options.html, options.json)):
-        if path.is_dir() or path.resolve() == Path(options.suite).resolve():
-            raise InputError(f"{path} is a folder or the input itself. Give the name of another file to write.")
-    name, trends, is_suite = _load(options.suite, options.last)
+    wanted_files = {"--json": (options.json, RESULT), "--html": (options.html, TRENDS)}
+    destinations = Destinations(wanted_files, inputs=[user_path(options.suite)])
+    name, trends, suite = _load(options.suite, options.last)
     for field in ("case", "metric"):
         wanted, known = getattr(options, field), list(dict.fromkeys(getattr(trend, field) for trend in trends))
         if unknown := [each for each in wanted if each not in known]:
             raise InputError(f"{name} has no {field} {unknown[0]}. {suggest(unknown[0], known)}")
         trends = [trend for trend in trends if not wanted or getattr(trend, field) in wanted]
-    checks = as_checks(trends, options.min_change or (None if is_suite else LEAST_CHANGE))
-    sys.stdout.flush()
-    sys.stdout.buffer.write(as_text(checks).encode() + b"\n")
-    sys.stdout.buffer.flush()
-    if options.json:
-        store.write_result(options.json, Result(checks=checks, about={"suite": name}))
-    # Plots take a tenth of a second each, so a large suite gets them only on request.
-    if page := options.html or (store.trend_page(name) if is_suite and len(trends) <= 12 else None):
-        write_whole(page, as_page(name, checks))
-    print(f"\nPlots: {printable(str(page))}" if page else "\nFor plots, add --html FILE.")
+    checks = as_checks(trends, options.min_change or (None if suite else LEAST_CHANGE))
+    contents = {"--json": result_text(Result(checks=checks, about={"suite": name}))}
+    if page := options.html:
+        contents["--html"] = as_page(name, checks)
+    elif suite and len(trends) <= 12:  # plots take a tenth of a second each
+        write_whole(page := store.trend_page(name, suite.mark), as_page(name, checks))
+    with destinations.keeping_stdout():
+        sys.stdout.flush()
+        sys.stdout.buffer.write(as_text(checks).encode() + b"\n")
+        sys.stdout.buffer.flush()
+    destinations.write(contents)
+    with destinations.keeping_stdout():
+        print(f"\nPlots: {printable(str(page))}" if page else "\nFor plots, add --html FILE.")
     return 0
 
 
-def _load(given: str, last: int | None) -> tuple[str, list["Trend"], bool]:
+def _load(given: str, last: int | None) -> tuple[str, list["Trend"], "Owner | None"]:
     from instep.histories.frame import one_run
     from instep.histories.read import read_history
     from instep.records import store
     from instep.runs.trends import load_trends, trends_of_history
-    from instep.suite.load import load_suite
 
-    path = Path(given).expanduser()
+    path = user_path(given)
     if path.is_file() and path.suffix not in (".yaml", ".yml"):
-        return path.name, trends_of_history(path.name, one_run(read_history(path))), False
-    name = given if not path.is_file() and store.suite_folder(given).is_dir() else load_suite(given).name
-    if not (trends := load_trends(name, last)):
+        return path.name, trends_of_history(path.name, one_run(read_history(path))), None
+    suite = _suite(given, path)
+    if not (trends := load_trends(suite, last, strict=True)):
         raise InputError(
-            f"No run of {name} in {store.home()} has measured anything. Trends come from `instep run` of cases with a "
-            "parity, accuracy or speed check; INSTEP_HOME says where runs are kept."
+            f"No run of the suite {suite.name} of {suite.folder} has measured anything. Trends come from `instep run` "
+            f"of cases with a parity, accuracy or speed check. Runs are kept in {store.home()}."
         )
-    return name, trends, True
+    return suite.name, trends, suite
+
+
+def _suite(given: str, path: Path) -> "Owner":
+    """Outside any project, a name will do as long as only one project's suite has it."""
+    from instep.histories.frame import listed
+    from instep.runs.find import is_project, suite_here, suites_named
+    from instep.suite.load import load_suite, ready_suites
+
+    if path.is_file() or is_project(path):
+        return load_suite(given).owner
+    if suite := suite_here(given):
+        return suite
+    elsewhere = {} if given in ready_suites() else {str(each.path): each for each in suites_named(given)}
+    if not elsewhere:
+        return load_suite(given).owner
+    if len(elsewhere) > 1 or is_project(Path.cwd()):
+        raise InputError(f"No suite {given} has run here, only {listed(elsewhere, 5)}. Give the file that you mean.")
+    return elsewhere.popitem()[1].refreshed()

@@ -55,7 +55,7 @@ class Gate:
 
     def traces(self) -> list[RankTrace]:
         trace = self.own and self.own.trace
-        return read_traces(self.path.parent / trace.file, trace.sha256) if trace else []
+        return read_traces(self.path.resolve().parent / trace.file, trace.sha256) if trace else []
 
     def curves(self, seeds: Sequence[pd.DataFrame]) -> Counterpart:
         if self.foreign is None:

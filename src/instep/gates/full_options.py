@@ -6,6 +6,7 @@ from pathlib import Path
 from instep.errors import InputError
 from instep.gates.limits import AccuracyLimit, BaselineFile, HistoryFile, SpeedLimits, Tolerance
 from instep.histories.names import better_way
+from instep.records.paths import user_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class FullOptions:
 
     @property
     def baseline_path(self) -> Path | None:
-        return self.folder / Path(self.baseline.path).expanduser() if self.baseline else None
+        return user_path(self.baseline.path, self.folder) if self.baseline else None
 
     def verify(self, ranks: int, reference_ranks: int | None) -> None:
         """Refuses, before anything starts, a check that could compare nothing."""

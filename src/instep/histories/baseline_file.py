@@ -12,7 +12,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from instep.errors import InputError
 from instep.histories.frame import Series, Unreadable, joined, tidy
 from instep.histories.tracks import Track
-from instep.records.folders import write_whole
 from instep.records.secrets import conceal_text
 from instep.text import decode
 
@@ -134,11 +133,11 @@ class Baseline(_Entry):
         except (ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"Can't read {path}: it is not valid JSON ({error}).") from None
 
-    def write(self, path: Path) -> None:
+    def text(self) -> str:
         text = json.dumps(self.model_dump(), indent=1, ensure_ascii=False, allow_nan=False)
         # A list of numbers takes one line. No string holds a line break, so none can match.
         text = re.sub(r"\[\n[-+\d\s.,enul]+\]", lambda found: json.dumps(json.loads(found[0])), text)
-        write_whole(path, text + "\n")
+        return text + "\n"
 
     def as_history(self) -> pd.DataFrame:
         """A run per case."""

@@ -17,6 +17,7 @@ from instep.histories.folders import read_folder
 from instep.histories.frame import COLUMNS, Unreadable
 from instep.histories.patterns import read_by_pattern
 from instep.histories.tables import read_table
+from instep.records.paths import user_path
 from instep.text import decode
 
 FORMAT = 1  # of the Parquet files that instep writes
@@ -36,7 +37,7 @@ def read_history(path: str | os.PathLike[str], *, pattern: str | None = None) ->
     odd about the file. With `pattern`, the file is a script's output, and the pattern's named groups are the metrics.
     Raises InputError with the reason if it can't be read.
     """
-    source = Path(path).expanduser()
+    source = user_path(path)
     try:
         frame = read_folder(source, read_history) if source.is_dir() and not pattern else _read_file(source, pattern)
     except InputError:

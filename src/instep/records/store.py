@@ -1,22 +1,21 @@
-"""The folder in which runs are kept. Only this module and `probe.layout` know file names."""
+"""The names of the folders and files in which runs are kept. `records.folders` has those of one training."""
 
-import json
 import os
 import re
-import secrets
 import zlib
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from instep.errors import InputError
-from instep.records.folders import TrainingFolder, write_whole
-from instep.records.results import Result
+from instep.records.folders import TrainingFolder
+from instep.records.paths import user_path
 
 
 def home() -> Path:
-    chosen = os.environ.get("INSTEP_HOME")
-    return (Path(chosen).expanduser() if chosen else Path.home() / ".instep").resolve()
+    try:
+        return Path(os.path.realpath(user_path(os.environ.get("INSTEP_HOME") or "~/.instep")))
+    except InputError as error:
+        raise InputError(f"INSTEP_HOME: {error}") from None
 
 
 def slurm_folder(job: str) -> Path:
@@ -30,18 +29,17 @@ def folder_name(name: str) -> str:
     return name if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
 
 
+def runs_folder() -> Path:
+    return home() / "runs"
+
+
 def suite_folder(suite: str) -> Path:
-    return home() / "runs" / folder_name(suite)
+    """It holds the runs of every project that has a suite of this name."""
+    return runs_folder() / folder_name(suite)
 
 
-def suite_runs() -> list["RunFolder"]:
-    """The runs of every suite, the newest first."""
-    paths = (home() / "runs").glob("*/[0-9]*-*-*/")
-    return [RunFolder(path) for path in sorted(paths, key=lambda path: path.name, reverse=True)]
-
-
-def trend_page(suite: str) -> Path:
-    return suite_folder(suite) / "trends.html"
+def trend_page(suite: str, project: str) -> Path:
+    return suite_folder(suite) / f"trends-{project}.html"
 
 
 def service_log(name: str) -> Path:
@@ -85,20 +83,13 @@ class CaseFolder:
 class RunFolder:
     root: Path
 
-    @classmethod
-    def create(cls, suite: str, mark: str = "") -> "RunFolder":
-        """A new run of the named suite. Run ids sort by time, and end in `mark`."""
-        run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{mark or secrets.token_hex(3)}"
-        root = suite_folder(suite) / run_id
-        try:
-            root.mkdir(parents=True)
-        except OSError as error:
-            raise InputError(f"Can't make {root}: {error.strerror}. Set INSTEP_HOME to a writable folder.") from None
-        return cls(root)
-
     @property
     def id(self) -> str:
         return self.root.name
+
+    @property
+    def owner(self) -> Path:
+        return self.root / "owner.json"
 
     @property
     def result(self) -> Path:
@@ -122,7 +113,3 @@ class RunFolder:
 
     def case(self, name: str) -> CaseFolder:
         return CaseFolder(self.root / "cases" / folder_name(name))
-
-
-def write_result(path: Path, result: Result) -> None:
-    write_whole(path, json.dumps(result.to_json(), indent=1, allow_nan=False) + "\n")

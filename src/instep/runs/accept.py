@@ -1,33 +1,33 @@
-"""Turns a finished run into a baseline: instep's own file, or NVIDIA's two."""
+"""Turns a finished run into a baseline."""
 
-import json
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from pydantic import ValidationError
 
-from instep import configs
 from instep.errors import InputError
-from instep.histories import nvidia
 from instep.histories.baseline_file import Baseline, CaseBaseline, Curve, Origin, Speed, StepTrace
-from instep.histories.frame import listed, suggest
+from instep.histories.frame import suggest
 from instep.histories.names import is_setting, measures_machine
 from instep.histories.read import read_history
 from instep.histories.tracks import Tracks, tracks_of
-from instep.histories.training import PROBE
-from instep.records import results, store
-from instep.records.folders import write_whole
-from instep.records.store import CaseFolder, RunFolder
+from instep.records import store
+from instep.records.store import CaseFolder
+from instep.runs.destinations import Destination, Destinations
+from instep.runs.find import FoundRun
 from instep.runs.measured import Measured
-from instep.runs.past import runs_of
-from instep.runs.stored_traces import checksum
+from instep.runs.output_kinds import BASELINE, Kind
+from instep.runs.owners import Owner
+from instep.runs.stored_files import StoredCase, StoredResult, read_result
+from instep.runs.stored_traces import checksum, read_traces
 
 DEFAULT_FILE = "baseline.json"
+_TRACE = Kind("a trace", lambda path: True)  # its name holds its checksum, so a file of that name is it or its remains
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,37 @@ class RunCase:
     folder: CaseFolder
     measured: Measured
     origin: Origin
-    suite_file: Path
+    suite_file: Path  # where it was during the run
+    owner: Owner  # where it is now
 
     @property
     def baseline_file(self) -> Path:
         """The one that the case names, or else one beside its suite, unless that is part of instep's installation."""
-        if self.measured.baseline:
-            return Path(self.measured.baseline)
-        ready = self.suite_file.resolve().is_relative_to(Path(configs.__file__).resolve().parent)
-        return (Path.cwd() if ready else self.suite_file.parent) / DEFAULT_FILE
+        if not self.owner.file:
+            return Path(self.measured.baseline or Path.cwd() / DEFAULT_FILE)
+        if not Path(self.owner.folder).is_dir():
+            raise InputError(
+                f"Run {self.origin.run} is of {self.owner.path}, which is gone. Name a file with --output."
+            )
+        named, then = Path(self.measured.baseline or DEFAULT_FILE), self.suite_file.parent
+        return self.owner.folder / (named.relative_to(then) if named.is_relative_to(then) else named)
+
+    def speed(self) -> Speed | None:
+        if not self.measured.speed:
+            return None
+        try:
+            return Speed.model_validate(
+                self.measured.speed | {"hardware": self.measured.hardware, "run": self.origin.run}
+            )
+        except ValidationError:
+            raise InputError(f"Can't read {self.folder.measured}: its speed is damaged. Accept another run.") from None
+
+    def trace(self) -> bytes | None:
+        """The step check's, once all of it has been read."""
+        if not self.folder.step_trace.exists():
+            return None
+        read_traces(self.folder.step_trace, remedy="Run the suite again, and accept that run.")
+        return self.folder.step_trace.read_bytes()
 
     def tracks(self) -> Tracks:
         if not self.folder.history.exists():
@@ -59,59 +81,29 @@ class RunCase:
         return {metric: track for metric, track in tracks if not (measures_machine(metric) or is_setting(metric))}
 
 
-def find_run(given: str) -> RunFolder:
-    """By its id or either end of it, by its folder or result file, or the latest: of a suite, or of all."""
-    path = Path(given).expanduser()
-    if path.is_dir() and RunFolder(path).result.is_file():
-        return RunFolder(path.resolve())
-    if path.suffix == ".json" and path.is_file():
-        return RunFolder(Path(_read_result(path)["folder"]))
-    known = [run for run in store.suite_runs() if run.result.is_file()]
-    if given == "latest":
-        found = [run for run in known if "cases" in json.loads(run.result.read_bytes())][:1]
-    else:
-        found = [run for run in known if given and (run.id.startswith(given) or run.id.endswith(given))]
-        found = runs_of(given)[:1] or found
-    if len(found) == 1:
-        return found[0]
-    problem = f"{len(found)} runs match {given}" if found else f"There is no run {given} in {store.home()}"
-    newest = f" The newest are {listed((run.id for run in found or known), 5)}." if known else ""
-    raise InputError(f"{problem}. Give a run's id or folder, a suite, or `latest`.{newest}")
-
-
-def _read_result(path: Path) -> dict[str, Any]:
-    try:
-        result: dict[str, Any] = json.loads(path.read_bytes())
-        if result["format"] > results.FORMAT:
-            raise InputError(f"{path} is a result of format {result['format']}. Upgrade instep to read it.")
-        if all(key in result for key in ("folder", "cases", "suite_file")):
-            return result
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        pass
-    raise InputError(f"{path} is not the result of a suite's run. Only `instep run` makes runs that can be accepted.")
-
-
-def cases_of(run: RunFolder, chosen: Sequence[str] = ()) -> list[RunCase]:
+def cases_of(found: FoundRun, chosen: Sequence[str] = ()) -> list[RunCase]:
     """The chosen cases, or all that measured something. A case that broke, or met a NaN, refuses the whole run."""
-    result = _read_result(run.result)
-    names = [case["name"] for case in result["cases"]]
+    run = found.folder
+    if (result := read_result(run.result)) is None:
+        raise InputError(f"There is no {run.result}: that run is under way, was killed or was deleted. Give another.")
+    if not (result.suite_file and found.owner):
+        raise InputError(f"{run.result} is not the result of a suite's run. Only runs of `instep run` can be accepted.")
+    names = [case.name for case in result.cases]
     if unknown := [name for name in chosen if name not in names]:
         raise InputError(f"Run {run.id} has no case {unknown[0]}. {suggest(unknown[0], names)}")
     cases = []
-    for about in result["cases"]:
-        if chosen and about["name"] not in chosen:
+    for about in result.cases:
+        if chosen and about.name not in chosen:
             continue
-        folder = run.case(name := about["name"])
-        verdicts = {check["check"]: check["verdict"] for check in result["checks"] if check["case"] == name}
-        causes = {finding["cause"] for finding in result["findings"] if finding["case"] == name}
+        folder = run.case(name := about.name)
+        verdicts = {check.check: check.verdict.value for check in result.checks if check.case == name}
+        causes = {finding.cause for finding in result.findings if finding.case == name}
         if "error" in verdicts.values() or causes & {"not-finite", "ranks-diverge"}:
             problem = "met a NaN or an infinity" if "not-finite" in causes else "broke, or has not finished"
             raise InputError(f"Case {name} of run {run.id} {problem}, so it can't be a baseline. Choose with --case.")
         if measured := Measured.read(folder.measured):
             origin = _origin(result, about, measured, verdicts)
-            cases.append(RunCase(name, folder, measured, origin, Path(result["suite_file"])))
+            cases.append(RunCase(name, folder, measured, origin, Path(result.suite_file), found.owner))
     if not cases:
         raise InputError(
             f"Run {run.id} holds nothing to accept. A case needs a parity, accuracy or speed check, or a steps check "
@@ -120,15 +112,19 @@ def cases_of(run: RunFolder, chosen: Sequence[str] = ()) -> list[RunCase]:
     return cases
 
 
-def _origin(result: dict[str, Any], about: dict[str, Any], measured: Measured, verdicts: dict[str, str]) -> Origin:
-    folder = f"{Path(result['suite_file']).parent}/"
-    words = [word.removeprefix(folder) for word in (*about["candidate"]["program"], *about["candidate"]["args"])]
+def _origin(result: StoredResult, about: StoredCase, measured: Measured, verdicts: dict[str, str]) -> Origin:
+    folder = f"{Path(result.suite_file).parent}/"
+    words = [word.removeprefix(folder) for word in (*about.candidate.program, *about.candidate.args)]
     return Origin(
-        **{key: result[key] for key in ("suite", "run", "started", "commit", "uncommitted_changes")},
+        suite=result.suite,
+        run=result.run,
+        started=result.started,
+        commit=result.commit,
+        uncommitted_changes=result.uncommitted_changes,
         hardware=measured.hardware,
         versions=measured.versions,
         command=shlex.join(words),
-        ranks=about["candidate"]["ranks"],
+        ranks=about.candidate.ranks,
         seeds=measured.seeds,
         verdicts=verdicts,
     )
@@ -136,68 +132,61 @@ def _origin(result: dict[str, Any], about: dict[str, Any], measured: Measured, v
 
 def accept(cases: Sequence[RunCase], output: Path | None = None) -> dict[Path, dict[str, CaseBaseline]]:
     """Writes the cases into their baseline files, which keep their other cases and other hardware's speeds."""
-    by_file: dict[Path, list[RunCase]] = defaultdict(list)
+    by_file: dict[Destination, list[RunCase]] = defaultdict(list)
     for case in cases:
-        by_file[(output or case.baseline_file).resolve()].append(case)
+        named = Destination("--output", output or case.baseline_file, BASELINE)
+        named.check()
+        by_file[named if named.is_stream else replace(named, path=named.file)].append(case)
+    traces: dict[Path, bytes] = {}
+    baselines: dict[Path, Baseline] = {}
+    superseded: set[Path] = set()
     with FileLock(store.home() / "accept.lock"):
-        baselines = {path: _existing(path) for path in by_file}
-        traces: dict[Path, bytes] = {}
-        for path, own in by_file.items():
+        for destination, own in by_file.items():
+            path, has_cases = destination.path, not destination.is_stream and _size(destination.path) > 0
+            baseline = baselines[path] = (has_cases and Baseline.load(path)) or Baseline()
+            before = _own_traces(baseline, path)
             for case in own:
-                baselines[path].cases[case.name] = _entry(case, baselines[path].cases.get(case.name), path, traces)
-        for path, content in traces.items():
-            write_whole(path, content)
-        for path, baseline in baselines.items():
-            baseline.write(path)
-    return {path: {case.name: baselines[path].cases[case.name] for case in own} for path, own in by_file.items()}
+                baseline.cases[case.name] = _entry(case, baseline.cases.get(case.name), path, traces)
+            if traces and destination.is_stream:
+                raise destination.refusal("is a stream, and this baseline has traces to keep beside it")
+            superseded |= before - _own_traces(baseline, path)
+        # A new trace has a new name and comes first, so even after a power cut each baseline has its traces.
+        files = {path: (content, _TRACE) for path, content in traces.items()}
+        files |= {path: (baseline.text().encode(), BASELINE) for path, baseline in baselines.items()}
+        destinations = Destinations({str(path): (path, kind) for path, (_, kind) in files.items()})
+        destinations.write({str(path): content for path, (content, _) in files.items()}, superseded - traces.keys())
+    return {
+        each.path: {case.name: baselines[each.path].cases[case.name] for case in own} for each, own in by_file.items()
+    }
 
 
-def _existing(path: Path) -> Baseline:
-    if not path.exists():
-        return Baseline()
-    if (baseline := Baseline.load(path)) is None:
-        raise InputError(f"{path} is not a baseline of instep, so it is left as it is. Name another with --output.")
-    return baseline
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _traces_folder(baseline_file: Path) -> str:
+    return f"{store.folder_name(baseline_file.stem)}-traces"
+
+
+def _own_traces(baseline: Baseline, path: Path) -> set[Path]:
+    """A baseline that was copied points into the folder of the one that it was copied from."""
+    files = (Path(case.trace.file) for case in baseline.cases.values() if case.trace)
+    return {path.parent / file for file in files if file.parent.name == _traces_folder(path)}
 
 
 def _entry(case: RunCase, old: CaseBaseline | None, path: Path, traces: dict[Path, bytes]) -> CaseBaseline:
     speeds = {speed.cell: speed for speed in (old.speed if old else [])}
-    if case.measured.speed:
-        speed = Speed(hardware=case.measured.hardware, run=case.origin.run, **case.measured.speed)
+    if speed := case.speed():
         speeds[speed.cell] = speed
     trace = old.trace if old else None
-    if case.folder.step_trace.exists():
-        file = f"{store.folder_name(path.stem)}-traces/{store.folder_name(case.name)}.jsonl.gz"
-        content = traces[path.parent / file] = case.folder.step_trace.read_bytes()
-        trace = StepTrace(file=file, sha256=checksum(content), run=case.origin.run)
+    if content := case.trace():
+        sha256 = checksum(content)
+        file = f"{_traces_folder(path)}/{store.folder_name(case.name)}.{sha256[:12]}.jsonl.gz"
+        traces[path.parent / file] = content
+        trace = StepTrace(file=file, sha256=sha256, run=case.origin.run)
+    elif trace:
+        read_traces(path.parent / trace.file, trace.sha256)
     curves = {metric: Curve.of(track) for metric, track in case.tracks().items() if np.isfinite(track.values).all()}
-    if not (curves or case.measured.speed or case.folder.step_trace.exists()):
+    if not (curves or speed or content):
         raise InputError(f"Nothing of case {case.name} is left in run {case.origin.run}. Accept a newer run.")
     return CaseBaseline(origin=case.origin, speed=[speeds[cell] for cell in sorted(speeds)], curves=curves, trace=trace)
-
-
-def nvidia_throughput(cases: Sequence[RunCase], *, inference: bool = False) -> dict[str, Any]:
-    cells: dict[nvidia.Cell, float] = {}
-    for case in cases:
-        if rate := (speed := case.measured.speed).get("inference" if inference else "throughput"):
-            if (cell := nvidia.Cell(nvidia.THROUGHPUT, speed["ranks"], speed["batch_size"])) in cells:
-                raise InputError(f"Two cases measured {cell}, and the file holds one. Choose with --case.")
-            cells[cell] = rate
-    if not cells:
-        raise InputError("No case of this run measured that throughput. That takes a speed check.")
-    return nvidia.throughput_document(cells, cases[0].origin.suite)
-
-
-def nvidia_curves(cases: Sequence[RunCase]) -> dict[str, Any]:
-    if len(cases) > 1:
-        raise InputError(f"A curve file holds one case. Choose with --case: {listed(case.name for case in cases)}.")
-    (case,) = cases
-    curves: dict[str, list[float | None]] = {}
-    for metric, track in case.tracks().items():
-        if np.isfinite(track.epochs).all() and np.isfinite(track.values).all():
-            epochs = track.by_epoch(mean=track.source == PROBE)
-            by_epoch = dict(zip(epochs.steps.tolist(), epochs.values.tolist(), strict=True))
-            curves[metric] = [by_epoch.get(epoch) for epoch in range(int(max(by_epoch)) + 1)]
-    if not curves:
-        raise InputError(f"Case {case.name} has no curves by epoch.")
-    return nvidia.curves_document(curves, case.name, case.origin.ranks, case.measured.speed.get("batch_size"))

@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from instep.errors import InputError
 from instep.records.folders import write_whole
 from instep.records.setups import Devices
+from instep.runs.stored_files import read_stored
 
 FORMAT = 1
 
@@ -23,20 +24,17 @@ class Measured:
     speed: dict[str, Any] = field(default_factory=dict)  # the fields of a baseline's `Speed`
     format: int = FORMAT
 
+    def __post_init__(self) -> None:
+        if not all(value is None or isinstance(value, Real) for value in self.speed.values()):
+            raise ValueError("a speed holds numbers only")
+
     def write(self, path: Path) -> None:
         write_whole(path, json.dumps(asdict(self), allow_nan=False) + "\n")
 
     @classmethod
     def read(cls, path: str | Path) -> "Measured | None":
-        """None if there is no such file, or only the remains of one."""
-        try:
-            with open(path, "rb") as file:
-                fields = json.loads(file.read())
-            if fields["format"] <= FORMAT:
-                return cls(**fields)
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-        raise InputError(f"{path} is of format {fields['format']}. Upgrade instep to read it.")
+        """None if there is no such file."""
+        return read_stored(path, cls, FORMAT)
 
 
 def hardware_of(devices: Devices) -> str:

@@ -1,20 +1,23 @@
 """Each metric over a suite's past runs, and what else changed in the run in which its level did."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
+from instep.errors import InputError
 from instep.histories.names import better_way, measures_machine
 from instep.records.numbers import counted, percent, short
 from instep.records.results import CheckResult, Curve, Finding, Verdict
 from instep.records.store import RunFolder
 from instep.runs.changes import SETTLED, Change, level_changes
 from instep.runs.measured import Measured
+from instep.runs.owners import Owner
 from instep.runs.past import runs_of
+from instep.runs.stored_files import read_result
 
 LEAST_CHANGE = 0.05  # of a speed or a size
 LEAST_RESULT_CHANGE = 0.005  # of a loss or an accuracy, which repeat far more closely
@@ -43,12 +46,12 @@ class Trend:
         return level_changes(np.array(self.values), usual if least is None else least)
 
 
-def load_trends(suite: str, last: int | None = None) -> list[Trend]:
-    """From the oldest run to the newest."""
+def load_trends(suite: Owner, last: int | None = None, *, strict: bool = False) -> list[Trend]:
+    """From the oldest run to the newest. A damaged file is passed over, or refused if `strict`."""
     trends: dict[str, dict[str, Trend]] = defaultdict(dict)
-    for run in reversed(runs_of(suite)[:last]):
-        commit = _commit(run)
-        for measured in filter(None, map(Measured.read, run.measured_files())):
+    for run in reversed(runs_of(suite, strict=strict)[:last]):
+        commit, cases = _figures(run, strict)
+        for measured in cases:
             night = Night(run.id, commit, measured.hardware, measured.versions)
             speeds = {name: value for key, name in _SPEEDS.items() if (value := measured.speed.get(key))}
             own = trends[measured.case]
@@ -59,12 +62,18 @@ def load_trends(suite: str, last: int | None = None) -> list[Trend]:
     return [trend for case in sorted(trends) for trend in trends[case].values()]
 
 
-def _commit(run: RunFolder) -> str:
-    try:
-        result = json.loads(run.result.read_bytes())
-        return str(result["commit"] or "")[:12] + " with edits" * bool(result.get("uncommitted_changes"))
-    except (OSError, ValueError, KeyError, TypeError):
-        return ""
+def _figures(run: RunFolder, strict: bool) -> tuple[str, list[Measured]]:
+    """The run's commit, and what its cases measured."""
+    commit, cases = "", []
+    damage = nullcontext() if strict else suppress(InputError)
+    with damage:
+        if result := read_result(run.result):
+            commit = (result.commit or "")[:12] + " with edits" * result.uncommitted_changes
+    for path in run.measured_files():
+        with damage:
+            if measured := Measured.read(path):
+                cases.append(measured)
+    return commit, cases
 
 
 def trends_of_history(name: str, frame: pd.DataFrame) -> list[Trend]:
@@ -85,7 +94,7 @@ def as_checks(trends: list[Trend], least: float | None = None) -> list[CheckResu
     return [_case_result(case, own, least) for case, own in by_case.items()]
 
 
-def trend_checks(suite: str) -> list[CheckResult]:
+def trend_checks(suite: Owner) -> list[CheckResult]:
     """The last year's trends of the cases that have run more than once."""
     return as_checks([trend for trend in load_trends(suite, last=366) if len(trend.values) > 1])
 

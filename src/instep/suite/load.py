@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,8 +12,10 @@ from pydantic import ValidationError
 from instep import configs
 from instep.errors import InputError
 from instep.launch.engines.local import default_ranks
+from instep.records.paths import user_path
 from instep.records.secret_rules import in_text
 from instep.records.secrets import Concealer, conceal_text
+from instep.runs.owners import Owner
 from instep.suite.cases import MAX_CASES, Case, expand
 from instep.suite.document import MAX_BYTES, read_document
 from instep.suite.mistakes import explain, suggestion
@@ -28,6 +31,11 @@ class Suite:
     path: Path
     settings: SuiteFile
     cases: list[Case]
+
+    @cached_property
+    def owner(self) -> Owner:
+        """What its runs are kept and found under."""
+        return Owner.of(self.name, self.path)
 
     def only(self, names: Sequence[str]) -> "Suite":
         """The suite with the named cases alone; all of them where none is named. A matrix answers to its own name."""
@@ -45,7 +53,7 @@ def ready_suites() -> dict[str, Path]:
 
 def find_suite(suite: str | Path) -> Path:
     """The file for a path, for a folder that holds a suite.yaml, or for the name of a ready suite."""
-    path, ready = Path(os.path.abspath(os.path.expanduser(suite))), ready_suites()
+    path, ready = Path(os.path.abspath(user_path(suite))), ready_suites()
     for place in (path / FILE_NAME, path, ready.get(str(suite))):
         if place and os.path.isfile(place):
             return place

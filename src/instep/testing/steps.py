@@ -12,8 +12,8 @@ from instep.launch.engines.local import LocalEngine, default_ranks
 from instep.launch.training import Runner, check_startable
 from instep.records.results import Result, Verdict
 from instep.records.setups import Setup
-from instep.records.store import RunFolder, write_result
 from instep.render.terminal import as_text
+from instep.runs.store import create_run, write_result
 from instep.stepcheck.causes import check_allowed
 from instep.stepcheck.experiments import check_steps
 
@@ -62,7 +62,7 @@ def assert_in_step(
     one_process = replace(candidate, ranks=1, script=find(reference or script))
     check_startable(candidate)
     check_startable(one_process)
-    run = RunFolder.create("pytest")
+    run = create_run("pytest")
     with LocalEngine().provision(candidate.ranks, cpu=cpu) as allocation:
         runner = Runner(allocation, run.case(candidate.title))
         check = check_steps(runner, candidate, one_process, steps=steps, strict=strict, allow=allowed)
