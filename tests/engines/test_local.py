@@ -177,3 +177,20 @@ def test_ending_instep_leaves_no_process(tmp_path, instep_home, ending):
     _, alive = psutil.wait_procs(descendants, timeout=10)
     assert len(descendants) >= 4
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_killing_the_supervisor_leaves_no_process(tmp_path):
+    (tmp_path / "train.py").write_text(LINGERS.replace("start_new_session=True", "start_new_session=True, env={}"))
+    with LocalEngine().provision(2, cpu=True) as allocation:
+        setup = Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=2)
+        with (
+            pytest.raises(MachineError, match="supervises the ranks ended"),
+            Runner(allocation, CaseFolder(tmp_path / "case")).start("candidate", setup) as running,
+        ):
+            processes = [psutil.Process(number) for number in started_processes(tmp_path)]
+            bystander = subprocess.Popen(["sleep", "60"])
+            processes[0].parent().kill()
+            running.wait()
+    assert [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE] == []
+    assert bystander.poll() is None
+    bystander.kill()

@@ -1,16 +1,21 @@
 import json
 import os
-import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from instep.launch.engines.local import LocalEngine
+from instep.launch.engines.base import JobSpec, Process
+from instep.launch.engines.local import LocalEngine, LocalJob
+from instep.launch.kept import publish
+from instep.launch.refusals import require_guard
 from instep.launch.training import Runner
 from instep.probe import boot
+from instep.probe.sandbox.commands import guards
+from instep.records.guarding import Guarding
 from instep.records.plan import Plan
 from instep.records.setups import Setup
 from instep.records.store import CaseFolder
@@ -31,8 +36,9 @@ atexit.register(lambda: _recorder.current().header or _recorder.current().open(
 class Project:
     """A user's folder, and scripts that run in it under the probe."""
 
-    def __init__(self, base):
+    def __init__(self, base, guard="auto"):
         self.base, self.root, self.trainings = base, base / "project", 0
+        self.guard = guard
         self.root.mkdir()
 
     def add(self, files):
@@ -60,14 +66,28 @@ class Project:
         return {**os.environ, **probe, "TMPDIR": str(temporary), "HOME": str(self.base / "home")}
 
     def run(self, code, env=None, **options):
-        environment = {**self.environment(**options), **(env or {})}
         script = self.base / "script.py"
         script.write_text(AS_A_RANK + textwrap.dedent(code))
-        done = subprocess.run(
-            [PYTHON, script], cwd=self.root, env=environment, capture_output=True, text=True, timeout=600
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        return self.command([PYTHON, str(script)], env, **options)
+
+    def command(self, argv, env=None, **options):
+        """What it printed."""
+        environment = {**self.environment(**options), **(env or {})}
+        environment["PATH"] = f"{guards(self.plan)}:{Path(sys.executable).parent}:{environment['PATH']}"
+        files, errors = self.plan.files, self.plan.files.root / "errors"
+        process = Process(0, 0, ["sh", "-c", 'exec "$@" 2>"$0"', str(errors), *argv], self.root, environment)
+        where = {"files": files, "temporary": Path(self.plan.temporary), "one_machine": True}
+        job = LocalJob(JobSpec(processes=[process], guard=self.guard, trackers=self.plan.trackers, **where))
+        try:
+            while not (ended := files.messages("exit")):
+                job.verify()
+                require_guard(Guarding.read(files))
+                time.sleep(0.02)
+        finally:
+            job.stop()
+        publish(files)
+        assert ended[0]["code"] == 0, files.log(0).read_text() + errors.read_text()
+        return files.log(0).read_text()
 
     def run_harmlessly(self, code, **options):
         before = self.state()
@@ -100,3 +120,9 @@ def train(tmp_path):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(params=["mount", "landlock"])
+def guarded(tmp_path, request):
+    """A project under each guard in turn."""
+    return Project(tmp_path, request.param)

@@ -3,6 +3,11 @@
 import pytest
 
 
+@pytest.fixture
+def project(guarded):
+    return guarded
+
+
 def test_torch_and_safetensors(project, tmp_path):
     project.add(dict.fromkeys(["model.pt", "modèle.pt", "script.pt", "model.safetensors", "shards/.metadata"], "mine"))
     source = tmp_path / "digits.bin"

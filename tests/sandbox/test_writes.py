@@ -1,20 +1,22 @@
+import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from instep.launch.engines.local import LocalEngine
-from instep.launch.escapes import escaped_writes
-from instep.launch.training import Runner
-from instep.probe.sandbox.commands import guards
-from instep.records.setups import Setup
-from instep.records.store import CaseFolder
+
+@pytest.fixture
+def project(guarded):
+    return guarded
 
 
 @pytest.mark.parametrize("removals_forgotten", [False, True])
 def test_the_view_behaves_like_real_files_and_the_real_ones_stay(project, tmp_path, removals_forgotten):
+    if project.guard == "mount" and removals_forgotten:
+        pytest.skip("the kernel's overlay has no short cut")
     for case in range(60):
         project.add({f"{case}/{name}": name for name in ("a", "b", "d/a", "d/e/a")})
         for link, target in {"link": "d", "to-a": "d/a", "d/up": "../b"}.items():
@@ -89,18 +91,42 @@ def test_download_caches_are_kept_but_not_the_rest_of_the_cache_folder(project):
     project.run(
         """
         import os
-        for folder in ("torch/hub/checkpoints", "my-model"):
-            os.makedirs(os.path.expanduser(f"~/.cache/{folder}"))
-            open(os.path.expanduser(f"~/.cache/{folder}/weights"), "w").close()
+        for folder in (".cache/torch/hub/checkpoints", ".cache/my-model", "nltk_data/corpora"):
+            os.makedirs(os.path.expanduser(f"~/{folder}"))
+            open(os.path.expanduser(f"~/{folder}/weights"), "w").close()
     """,
         env={"XDG_CACHE_HOME": "", "TORCH_HOME": ""},
     )
-    cache = project.base / "home/.cache"
-    assert [str(path.relative_to(cache)) for path in cache.rglob("weights")] == ["torch/hub/checkpoints/weights"]
+    home = project.base / "home"
+    kept = sorted(str(path.parent.relative_to(home)) for path in home.rglob("weights"))
+    assert kept == [".cache/torch/hub/checkpoints", "nltk_data/corpora"]
+    assert not (home / "tensorflow_datasets").exists()
+
+
+@pytest.mark.parametrize("variable", ["HF_HOME", "HF_DATASETS_CACHE", "TFDS_DATA_DIR", "TRITON_CACHE_DIR"])
+@pytest.mark.parametrize("place", ["project", "scratch"])
+def test_a_cache_variable_that_names_a_folder_of_the_users_opens_nothing(project, variable, place):
+    folder = project.base / place
+    (folder / "datasets").mkdir(parents=True)
+    (folder / "datasets/mine.csv").write_text("precious")
+    code = f"for name in ('mine.csv', 'junk.pt'): open({str(folder)!r} + '/datasets/' + name, 'w').write('junk')"
+    project.run_harmlessly(code, env={variable: str(folder)})
+    assert {path.name: path.read_text() for path in (folder / "datasets").iterdir()} == {"mine.csv": "precious"}
+
+
+def test_a_named_cache_that_holds_only_its_librarys_files_is_shared(project):
+    hub = project.base / "scratch/hub"
+    (hub / "models--a--b/snapshots").mkdir(parents=True)
+    project.run(f"open({str(hub)!r} + '/models--a--b/new', 'w')", env={"HF_HOME": str(hub.parent)})
+    assert (hub / "models--a--b/new").exists()
 
 
 SHELL = """set -e
 rm -rf out; mkdir -p logs; cp -r data copy; mv old.pt copy/; cp data/a keep; echo more | tee -a log; touch done
+echo a >> keep; echo b > logs/1; sed -i s/c/x/ config; F=old.pt; (cd logs && cat > $F <<END
+c
+END
+)
 ln -sf keep latest; cp -t copy keep; rm data/a; rmdir data; ! rm copy 2>/dev/null
 """
 LOOK = (
@@ -111,16 +137,16 @@ LOOK = (
 @pytest.mark.parametrize("started_by", ["python", "instep"])
 def test_common_shell_tools_act_on_the_view(project, tmp_path, started_by):
     project.add({"out/model": "m", "data/a": "a", "old.pt": "o", "keep": "k", "log": "l", "latest": "x", "logs/1": ""})
+    project.add({"config": "c"})
     twin = shutil.copytree(project.root, tmp_path / "twin")
     line = f'{SHELL}PYTHONPATH=. python -c "{LOOK}"'
     before = project.state()
     if started_by == "python":
         seen = project.run(f"import os; assert os.system({line!r}) == 0")
     else:
-        env = project.environment()
-        env["PATH"] = f"{guards(project.plan)}:{Path(sys.executable).parent}:{env['PATH']}"
-        seen = subprocess.check_output(["bash", "-c", line], cwd=project.root, env=env, text=True)
-    assert seen == subprocess.check_output(["bash", "-c", line], cwd=twin, text=True)
+        seen = project.command(["bash", "-c", line])
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    assert seen == subprocess.check_output(["bash", "-c", line], cwd=twin, env=env, text=True)
     assert project.state() == before
 
 
@@ -147,12 +173,20 @@ def test_git_finds_the_repository_from_a_folder_that_only_the_view_holds(project
     assert output == f"{project.root}\n"
 
 
-@pytest.mark.parametrize("escapes", [False, True])
-def test_a_write_that_can_not_be_caught_is_reported(project, escapes):
-    project.add({"results/best.txt": "old"})
-    line = 'rm -r results; python -c \'open("model", "w")\'' + "; echo new > log.txt" * escapes
-    with LocalEngine().provision(1, cpu=True) as allocation:
-        setup = Setup(command=("sh", "-c", line), cwd=project.root, ranks=1)
-        training = Runner(allocation, CaseFolder(project.base / "case")).train("candidate", setup)
-    assert training.ok and sorted(project.state()) == ["log.txt"] * escapes + ["results", "results/best.txt"]
-    assert [line.rpartition(": ")[2] for line in escaped_writes(training)] == ["log.txt."] * escapes
+def test_renames_work_wherever_they_would_have(project):
+    project.add({"checkpoints/last": "7"})
+    project.run_harmlessly("""
+        import os, pathlib, tempfile
+        os.rename("checkpoints", "before")
+        pathlib.Path(tempfile.mkdtemp()).replace("checkpoints")
+        assert sorted(os.listdir()) == ["before", "checkpoints"] and open("before/last").read() == "7"
+        assert os.listdir("checkpoints") == []
+    """)
+
+
+def test_a_service_that_listens_on_a_file_is_reached(project, tmp_path_factory):
+    with socket.socket(socket.AF_UNIX) as service:
+        service.bind(path := str(tmp_path_factory.mktemp("s") / "s"))
+        service.listen()
+        project.run(f"import socket; socket.socket(socket.AF_UNIX).connect({path!r})")
+        assert service.accept()

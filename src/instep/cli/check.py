@@ -11,6 +11,7 @@ from instep.cli.results import deliver
 from instep.errors import InputError
 from instep.launch.engines.local import LocalEngine, default_ranks
 from instep.launch.environment import check_startable
+from instep.records.guarding import GUARD_CHOICES, chosen_guard
 from instep.records.results import Result
 from instep.records.setups import Setup
 from instep.runs.destinations import Destinations
@@ -35,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--strict", action="store_true", help="treat notes as faults")
     add("--allow", action="append", default=[], metavar="CAUSE", help="treat this cause as a note; may be repeated")
     add("--json", type=Path, metavar="FILE", help="also write the result there")
+    add("--guard", choices=GUARD_CHOICES, help="what keeps the training from your files (default: auto)")
     add("--python", metavar="PATH", help="the interpreter that runs the script")
     add("--seed", type=int, default=0, metavar="N", help="for a script that sets none (default: 0)")
     add("--timeout", type=positive, default=1800, metavar="SECONDS", help="for each training (default: 1800)")
@@ -65,6 +67,7 @@ def run(options: argparse.Namespace) -> int:
             runner, candidate, reference, steps=options.steps, strict=options.strict, allow=options.allow
         )
     _show_progress("")
+    check.details += runner.remarks
     check.case = candidate.script.stem if candidate.script else candidate.title
     devices = allocation.devices
     about = {"run": folder.id, "folder": str(folder.root), "device": devices.kind, "backend": devices.backend}
@@ -81,6 +84,7 @@ def _candidate(options: argparse.Namespace) -> Setup:
         python=options.python,
         seed=options.seed,
         timeout=options.timeout,
+        guard=options.guard or chosen_guard(),
     )
     if options.module:
         return replace(setup, module=options.module[0], args=(*options.module[1:], *options.words))

@@ -17,6 +17,8 @@ from instep.records.setups import Setup
 def check_startable(setup: Setup) -> None:
     if not setup.cwd.is_dir():
         raise InputError(f"The working folder {setup.cwd} does not exist.")
+    if setup.guard != "none" and setup.cwd.resolve().is_relative_to("/dev"):
+        raise InputError(f"Writes under /dev can't be guarded, and {setup.cwd} lies there. Move the project.")
     if setup.script and not setup.script.is_file():
         problem = "is a folder; name the file in it" if setup.script.is_dir() else "does not exist; check its path"
         raise InputError(f"The script {setup.script} {problem}.")
@@ -50,6 +52,7 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
         "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(boot.__file__).parent), inherited_path])),
         "PATH": os.pathsep.join([guards(plan)] * bool(setup.command) + [_search_path(setup)]),
     }
+    alone = len({slot.node for slot in slots}) == 1
     threads = _threads(setup, plan, allocation)
     common = {
         "PYTHONUNBUFFERED": "1",
@@ -57,15 +60,15 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # or the sides would order their sets differently
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
         "TMPDIR": plan.temporary,
-        "MASTER_ADDR": slots[0].host,
+        "MASTER_ADDR": "127.0.0.1" if alone else slots[0].host,
         "MASTER_PORT": str(port),
     }
     if threads > slots[0].threads:  # other cases may be using these cores, and spinning threads would starve them
         common["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
     if not plan.gpu:
         common["ACCELERATE_USE_CPU"] = "true"
-    if slots[0].host == "127.0.0.1" and sys.platform == "linux":
-        common["GLOO_SOCKET_IFNAME"] = "lo"
+    if alone and sys.platform == "linux":
+        common |= {f"{library}_SOCKET_IFNAME": "lo" for library in ("GLOO", "NCCL", "TP")}
 
     nodes = list(dict.fromkeys(slot.node for slot in slots))
     argv = [fill(word) for word in (*_program(setup), *setup.args)]

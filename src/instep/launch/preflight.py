@@ -6,6 +6,7 @@ from typing import Any
 
 from instep.errors import MachineError
 from instep.launch.training import Runner, count_ranks
+from instep.records.guarding import Guarding
 from instep.records.setups import Setup
 from instep.text import decode
 
@@ -36,8 +37,13 @@ def prove(runner: Runner, setup: Setup, framework: str | None = None) -> list[st
         )
     return [
         f"Devices: {count_ranks(setup.ranks)} on {training.devices.describe()}",
+        _guard(Guarding.read(training.files) or Guarding()),
         *judge(training.files.messages("proof"), setup.ranks),
     ]
+
+
+def _guard(guarding: Guarding) -> str:
+    return f"Guard: {guarding.guard}" + "".join(f" (not {reason})" for reason in guarding.unavailable)
 
 
 def framework_of(setup: Setup) -> str:

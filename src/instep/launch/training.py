@@ -7,16 +7,17 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from instep.errors import MachineError
-from instep.launch import environment, keras_crashes
+from instep.launch import environment, kept, keras_crashes, refusals
 from instep.launch.concealing import conceal_files
-from instep.launch.engines.base import Allocation, Job
+from instep.launch.engines.base import Allocation, Job, JobSpec
 from instep.launch.environment import check_startable
 from instep.launch.watch import Watch
 from instep.records.folders import TrainingFolder, write_whole
+from instep.records.guarding import Guarding
 from instep.records.plan import Plan
 from instep.records.results import CheckResult, Finding, Verdict
 from instep.records.setups import Setup, Training
@@ -37,6 +38,7 @@ class Runner:
     folder: CaseFolder
     progress: Callable[[str], None] = lambda _: None
     cancelled: Callable[[], bool] = lambda: False
+    remarks: list[str] = field(default_factory=list)  # what the guards had to say, for the report
 
     def train(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Training:
         with self.start(name, setup, plan) as running:
@@ -64,7 +66,16 @@ class Runner:
         )
         write_whole(files.plan, json.dumps(asdict(plan)))
         processes = environment.processes(setup, plan, self.allocation)
-        job = self.allocation.start(processes, files, temporary)
+        one_machine = len({slot.node for slot in self.allocation.slots[: setup.ranks]}) == 1
+        spec = JobSpec(
+            processes=processes,
+            files=files,
+            temporary=temporary,
+            guard=setup.guard,
+            one_machine=one_machine,
+            trackers=plan.trackers,
+        )
+        job = self.allocation.start(spec)
         running = Running(self, name, setup, plan, files, job, Watch(files, len(processes)))
         try:
             yield running
@@ -103,12 +114,13 @@ class Running:
                 ending = self.watch.timed_out(self.setup.timeout)
                 break
             self.job.verify()
+            refusals.require_guard(Guarding.read(self.files))
             if now - reported > _PROGRESS_SECONDS:
                 self.runner.progress(f"{self.name}: step {self.watch.steps} after {now - started:.0f} s")
                 reported = now
             time.sleep(0.04 if now - started < 30 else 0.2)
         seconds, concealer = time.monotonic() - started, self.setup.concealer
-        return Training(
+        training = Training(
             setup=self.setup,
             files=self.files,
             devices=self.runner.allocation.devices,
@@ -117,7 +129,19 @@ class Running:
             message=concealer.excerpt(ending.message),
             log=concealer.excerpt(ending.log),
             unconcealed=self.stop(),
+            refused=[concealer.text(path) for path in refusals.refused_paths(self.files)],
         )
+        if training.status == "crashed" and (reason := refusals.blame(self.files, self.setup.cwd, training.log)):
+            training.status, training.message = "refused", concealer.text(reason)
+        elif training.refused:
+            self._remark(refusals.remark(training.refused))
+        for path in kept.publish(self.files):
+            self._remark(f"{path} changed during the training, whose own version stays in {self.files.written}.")
+        return training
+
+    def _remark(self, remark: str) -> None:
+        if remark not in self.runner.remarks:
+            self.runner.remarks.append(remark)
 
 
 def count_ranks(ranks: int) -> str:
@@ -127,6 +151,10 @@ def count_ranks(ranks: int) -> str:
 def broken(check: str, side: str, training: Training) -> CheckResult:
     """The result of a check whose training did not end well."""
     where = f"Logs: {training.files.root}"
+    if training.status == "refused":
+        note = Finding(cause="write-refused", stage="control", severity="note", message=training.message)
+        summary = f"{training.setup.title}: instep's guard stopped the {side}, through no fault of the script"
+        return CheckResult(check=check, verdict=Verdict.INCONCLUSIVE, summary=summary, findings=[note], details=[where])
     if known := keras_crashes.recognise(training):
         summary = f"{training.setup.title}: the {side} runs into a known fault of Keras"
         return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[known], details=[where])

@@ -7,6 +7,7 @@ import json
 import os
 import posix
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -120,6 +121,10 @@ def _copy(entry: os.DirEntry[str], target: Path) -> None:
         target.symlink_to(posix.readlink(entry.path))
     elif entry.is_dir():
         target.mkdir()
+        with contextlib.suppress(OSError, AttributeError):  # the kernel's mark on a folder that replaced the user's
+            os.setxattr(target, "user.overlay.opaque", posix.getxattr(entry.path, "user.overlay.opaque"))
+    elif stat.S_ISCHR(entry.stat().st_mode):  # its mark for a removed file
+        os.mknod(target, stat.S_IFCHR, 0)
     elif entry.is_file():
         with open(entry.path, "rb", opener=posix.open) as reader, target.open("wb") as writer:
             shutil.copyfileobj(reader, writer)

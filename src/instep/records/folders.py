@@ -63,8 +63,13 @@ class TrainingFolder:
         return self.work / "removed"
 
     @property
+    def refused(self) -> Path:
+        """The paths to which the guard refused a write, each followed by a NUL."""
+        return self.work / "refused"
+
+    @property
     def programs(self) -> Path:
-        """The `rm`, `mv` and others that its shell commands find first."""
+        """What its shell commands find first on PATH."""
         return self.work / "bin"
 
     @property

@@ -11,6 +11,7 @@ from typing import Literal
 
 from instep.errors import InputError
 from instep.records.folders import TrainingFolder
+from instep.records.guarding import GuardChoice, chosen_guard
 from instep.records.secrets import Concealer
 from instep.records.trace import RankTrace
 
@@ -33,6 +34,7 @@ class Setup:
     timeout: float | None = None  # seconds
     max_steps: int | None = None
     trackers: bool = False
+    guard: GuardChoice = field(default_factory=chosen_guard)
     match_batch: bool = True  # for a reference: False if its own arguments set its batch
 
     @property
@@ -62,11 +64,13 @@ class Training:
     files: TrainingFolder
     devices: Devices
     # "budget": stopped at its step budget. "diverged": its ranks took different paths, then hung or crashed.
-    status: Literal["finished", "budget", "crashed", "timeout", "diverged"]
+    # "refused": it crashed on a write that our guard could not take.
+    status: Literal["finished", "budget", "crashed", "timeout", "diverged", "refused"]
     seconds: float
     message: str = ""  # why it broke, in a sentence
     log: str = ""  # the first traceback, or where each rank stands
     unconcealed: dict[int, bytes] = field(default_factory=dict, repr=False)  # the logs that held secrets, compressed
+    refused: list[str] = field(default_factory=list)  # the paths to which the guard refused a write
 
     @property
     def ok(self) -> bool:

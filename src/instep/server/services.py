@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from prefect.client.orchestration import get_client
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from instep.errors import InputError, MachineError
+from instep.launch.tied import TiedProcess
 from instep.records import store
 from instep.server import lifeline
 
@@ -29,7 +29,7 @@ STOP_SECONDS = 20
 @dataclass
 class Service:
     name: str
-    process: "subprocess.Popen[bytes]"
+    process: TiedProcess
     log: Path
 
     def verify(self) -> None:
@@ -45,13 +45,13 @@ def _service(name: str, arguments: list[str], env: dict[str, str]) -> Iterator[S
     if log.exists() and log.stat().st_size > 10_000_000:
         log.replace(log.with_suffix(".old"))
     # -P: a file in the user's folder must not be taken for one of the service's modules.
-    command = [sys.executable, "-I", "-S", lifeline.__file__, sys.executable, "-P", "-m", *arguments]
+    command = [sys.executable, "-P", "-m", *arguments]
     with log.open("ab") as output:
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=os.environ | env, start_new_session=True
-        )
-    with process:  # closes the lifeline's input, and waits
+        process = TiedProcess(lifeline.__file__, command, env=os.environ | env, log=output)
+    try:
         yield Service(name, process, log)
+    finally:
+        process.stop()
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from instep.launch.escapes import escaped_writes
 from instep.launch.matching import Matching
 from instep.launch.pairs import as_reference, follow
 from instep.launch.training import Runner, broken, count_ranks
@@ -47,11 +46,9 @@ def check_steps(
     except _Ended as ended:
         result = ended.result
     finally:
-        escaped = escaped_writes(run.trainings[0]) if run.trainings else []
         for training in run.trainings:
             shutil.rmtree(training.files.work, ignore_errors=True)
             shutil.rmtree(training.files.written, ignore_errors=True)  # checkpoints of junk
-    result.details += escaped
     result.details.append(f"Ran on {runner.allocation.devices.describe()}.")
     return result
 

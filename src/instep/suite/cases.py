@@ -11,6 +11,7 @@ from typing import Any
 
 from instep.errors import InputError
 from instep.gates.full_options import FullOptions
+from instep.records.guarding import GuardChoice
 from instep.records.secret_rules import in_settings
 from instep.records.secrets import Concealer, distinct
 from instep.records.setups import Setup
@@ -48,12 +49,12 @@ class Case:
         return Concealer(secret for side in self.sides for secret in side.concealer.found)
 
 
-def expand(entry: CaseEntry, folder: Path, default_ranks: int) -> list[Case]:
+def expand(entry: CaseEntry, folder: Path, default_ranks: int, guard: GuardChoice) -> list[Case]:
     if (count := math.prod(map(len, entry.matrix.values()))) > MAX_CASES:
         raise InputError(f"the matrix makes {count:,} cases, and a suite may have {MAX_CASES:,}.")
     axes = [[_axis_value(entry, key, value) for value in values] for key, values in entry.matrix.items()]
     cells = (dict(zip(entry.matrix, values, strict=True)) for values in itertools.product(*axes))
-    cases = [_case(entry, cell, folder, default_ranks) for cell in cells]
+    cases = [_case(entry, cell, folder, default_ranks, guard) for cell in cells]
     names = distinct(case.name for case in cases)
     return [
         replace(case, name=name, full=replace(case.full, case=name)) for case, name in zip(cases, names, strict=True)
@@ -83,7 +84,7 @@ def _axis_value(entry: CaseEntry, key: str, value: Any) -> tuple[str, ...]:
     return (value,)
 
 
-def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int) -> Case:
+def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int, guard: GuardChoice) -> Case:
     ranks = int(cell["ranks"][0]) if "ranks" in cell else entry.ranks
     common = Setup(
         cwd=folder,
@@ -92,6 +93,7 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int) -> Cas
         timeout=entry.timeout,
         max_steps=entry.max_steps,
         trackers=entry.trackers,
+        guard=guard,
         seed=entry.seeds[0] if entry.seeds else 0,
     )
     candidate = _overlay(common, entry, cell, folder)

@@ -13,6 +13,7 @@ from instep import configs
 from instep.errors import InputError
 from instep.launch.engines.local import default_ranks
 from instep.records.paths import user_path
+from instep.records.guarding import chosen_guard
 from instep.records.secret_rules import in_text
 from instep.records.secrets import Concealer, conceal_text
 from instep.runs.owners import Owner
@@ -89,10 +90,11 @@ def _load(path: Path) -> Suite:
         raise InputError(document.located(("require_gpus",), "`require_gpus` contradicts the engine's `cpu`."))
     engine = settings.engine
     ranks = max(2, (engine.nodes or 1) * (engine.gpus_per_node or 1)) if engine.kind == "slurm" else default_ranks()
+    guard = settings.guard or chosen_guard()
     cases: dict[str, Case] = {}
     for index, entry in enumerate(settings.cases):
         try:
-            for case in expand(entry, path.parent, ranks):
+            for case in expand(entry, path.parent, ranks, guard):
                 if cases.setdefault(case.name, case) is not case:
                     raise InputError(f"there is already a case `{case.name}`. Give each case a `name` of its own.")
             if len(cases) > MAX_CASES:

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from instep.gates.limits import Accuracy, BaselineFile, HistoryFile, Options, Parity, Positive, Seeds, SpeedLimits
 from instep.gates.outputs.options import Conditions, Files, OutputRule
 from instep.launch.engines.slurm_options import SlurmOptions
+from instep.records.guarding import GuardChoice
 from instep.stepcheck.causes import check_allowed
 
 MAX_RANKS = 4096
@@ -257,6 +258,7 @@ class SuiteFile(Section):
     schedule: Schedule = Schedule()
     notify: Annotated[tuple[Annotated[str, AfterValidator(_block_slug)], ...], BeforeValidator(_listed)] = ()
     require_gpus: bool = False
+    guard: GuardChoice | None = None  # None: INSTEP_GUARD, or else auto
     keep: Keep = Keep()
     format: AtLeastOne = 1
 

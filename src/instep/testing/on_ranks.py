@@ -14,7 +14,7 @@ import cloudpickle
 import pytest
 
 from instep.launch import environment
-from instep.launch.engines.base import Job
+from instep.launch.engines.base import Job, JobSpec
 from instep.launch.engines.local import LocalEngine
 from instep.records.folders import TrainingFolder
 from instep.records.plan import PLAN_VARIABLE, Plan
@@ -43,7 +43,9 @@ def run_on_ranks(item: pytest.Function, options: Options) -> None:
             replace(process, env={**process.env, PLAN_VARIABLE: ""})
             for process in environment.processes(setup, plan, allocation)
         ]
-        job = allocation.start(processes, files, temporary)
+        job = allocation.start(
+            JobSpec(processes=processes, files=files, temporary=temporary, guard=None, one_machine=True)
+        )
         try:
             outcomes = _wait(job, files, ranks, options.timeout)
         finally:

@@ -19,6 +19,7 @@ from typing import Any
 import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
+from instep.probe import loopback
 from instep.probe.hooks import when_imported
 from instep.records.folders import TrainingFolder, write_whole
 
@@ -100,4 +101,5 @@ def _seed(seed: int) -> None:
 
 
 if __name__ == "__main__":
+    loopback.install(TrainingFolder(Path(sys.argv[1])))
     main(TrainingFolder(Path(sys.argv[1])), pickle.loads(Path(sys.argv[2]).read_bytes()))

@@ -9,6 +9,7 @@ from pathlib import Path
 from instep.gates.outputs.options import FileRule
 from instep.gates.outputs.text import first_difference, limit_of
 from instep.gates.scorecard import Scorecard
+from instep.launch.refusals import remark
 from instep.records.numbers import counted
 from instep.records.results import CheckResult
 from instep.records.setups import Training
@@ -22,7 +23,9 @@ def check_files(rules: Mapping[str, FileRule], candidate: Training, reference: T
     for pattern, rule in rules.items():
         ours = written(candidate, pattern)
         observed, wanted = counted(len(ours), "file"), "at least 1" if rule.count is None else f"exactly {rule.count}"
-        if not ours and rule.count != 0:
+        if candidate.refused and len(ours) < (1 if rule.count is None else rule.count):
+            card.undecided(pattern, observed, wanted, "write-refused", remark(candidate.refused))
+        elif not ours and rule.count != 0:
             hint = "Paths start from the case's folder. A file that was there before the training doesn't count."
             message = f"The training wrote nothing that matches {pattern}."
             card.failed(pattern, observed, wanted, "file-missing", message, hint=hint)

@@ -1,12 +1,13 @@
-"""The interface that every engine gives to the procedures."""
+"""The interface that every engine gives to its users."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from instep.records.folders import TrainingFolder
+from instep.records.guarding import GuardChoice
 from instep.records.setups import Devices
 
 
@@ -29,6 +30,26 @@ class Process:
     env: dict[str, str] = field(repr=False)  # on top of the node's own; may hold secrets, so never written to disk
 
 
+@dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    processes: Sequence[Process]
+    files: TrainingFolder
+    temporary: Path  # made on each node, and removed afterwards
+    guard: GuardChoice | None  # None: it is no training, and its writes are meant to be real
+    one_machine: bool
+    trackers: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        processes = [{**asdict(process), "cwd": str(process.cwd)} for process in self.processes]
+        return vars(self) | {"processes": processes, "files": str(self.files.root), "temporary": str(self.temporary)}
+
+    @classmethod
+    def from_json(cls, sent: dict[str, Any]) -> "JobSpec":
+        processes = [Process(**process | {"cwd": Path(process["cwd"])}) for process in sent["processes"]]
+        paths = {"files": TrainingFolder(Path(sent["files"])), "temporary": Path(sent["temporary"])}
+        return cls(**sent | paths | {"processes": processes})
+
+
 class Job(Protocol):
     def verify(self) -> None:
         """Raises MachineError if the job was lost. Exit statuses arrive as "exit" messages in the training's folder."""
@@ -45,8 +66,8 @@ class Allocation(Protocol):
 
     def free_port(self, node: int) -> int: ...
 
-    def start(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> Job:
-        """Starts the processes under a supervisor, which makes `temporary` on each node and removes it afterwards."""
+    def start(self, spec: JobSpec) -> Job:
+        """Starts the processes, under a supervisor on each node."""
 
 
 class Engine(Protocol):
@@ -54,20 +75,3 @@ class Engine(Protocol):
         self, ranks: int, *, cpu: bool = False, require_gpus: bool = False, alone: bool = False
     ) -> AbstractContextManager[Allocation]:
         """Waits for devices that no other run holds. `alone` also waits for a quiet machine, to measure speed."""
-
-
-def describe_job(processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> dict[str, Any]:
-    """The job as `supervisor.supervise` takes it."""
-    return {
-        "temporary": str(temporary),
-        "processes": [
-            {
-                "argv": process.argv,
-                "cwd": str(process.cwd),
-                "env": process.env,
-                "log": str(files.log(process.number)),
-                "exit": str(files.message("exit", process.number)),
-            }
-            for process in processes
-        ],
-    }

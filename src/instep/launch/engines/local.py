@@ -2,21 +2,18 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from instep.errors import MachineError
-from instep.launch.engines import hardware, supervisor
-from instep.launch.engines.base import Process, Slot, describe_job
+from instep.launch.engines import hardware
+from instep.launch.engines.base import JobSpec, Slot
+from instep.launch.tied import TiedProcess
 from instep.records import store
-from instep.records.folders import TrainingFolder
 from instep.records.setups import Devices
 
 # The same for every user and whatever TMPDIR says, as they all share the GPUs.
@@ -38,23 +35,15 @@ def free_port() -> int:
 
 
 class LocalJob:
-    def __init__(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> None:
-        self._supervisor = subprocess.Popen(
-            [sys.executable, "-I", "-S", supervisor.__file__], stdin=subprocess.PIPE, start_new_session=True
-        )
-        assert self._supervisor.stdin
-        self._lifeline = self._supervisor.stdin
-        self._lifeline.write(json.dumps(describe_job(processes, files, temporary)).encode() + b"\n")
-        self._lifeline.flush()
+    def __init__(self, spec: JobSpec) -> None:
+        self._supervisor = TiedProcess(str(Path(__file__).with_name("supervisor.py")), spec.to_json())
 
     def verify(self) -> None:
         if (code := self._supervisor.poll()) is not None:
             raise MachineError(f"The process that supervises the ranks ended with status {code}.", passing=True)
 
     def stop(self) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            self._lifeline.close()
-        self._supervisor.wait()
+        self._supervisor.stop()
 
 
 @dataclass
@@ -65,8 +54,8 @@ class LocalAllocation:
     def free_port(self, node: int) -> int:
         return free_port()
 
-    def start(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> LocalJob:
-        return LocalJob(processes, files, temporary)
+    def start(self, spec: JobSpec) -> LocalJob:
+        return LocalJob(spec)
 
 
 @dataclass

@@ -6,14 +6,13 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from instep import __version__
 from instep.errors import MachineError
 from instep.launch.engines import slurm_batch
-from instep.launch.engines.base import Process, Slot
+from instep.launch.engines.base import JobSpec, Slot
 from instep.launch.engines.slurm_mailbox import Mailbox, seal
 from instep.launch.engines.slurm_options import SlurmOptions
 from instep.records.folders import TrainingFolder
@@ -66,21 +65,21 @@ class SlurmAllocation:
     def free_port(self, node: int) -> int:
         return int(self.order({node: {"verb": "port"}})[node])
 
-    def start(self, processes: Sequence[Process], files: TrainingFolder, temporary: Path) -> "SlurmJob":
-        plan = Plan.load(str(files.plan))
+    def start(self, spec: JobSpec) -> "SlurmJob":
+        plan = Plan.load(str(spec.files.plan))
         if plan.layout == "command" and plan.gpu and self.slots[plan.ranks - 1].node != self.slots[0].node:
             raise MachineError(
                 "A `command` starts its own ranks, and so only on one node. "
                 "Name the `script` instead, and instep starts its ranks on all the nodes."
             )
-        common = {"verb": "start", "training": str(files.root), "temporary": str(temporary)}
         inherited = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH")}
-        orders: dict[int, dict[str, Any]] = {}
-        for process in processes:
-            order = orders.setdefault(process.node, {**common, "inherited": inherited, "processes": []})
-            order["processes"].append({**asdict(process), "cwd": str(process.cwd)})
+        common = {"verb": "start", "training": str(spec.files.root), "inherited": inherited}
+        orders = {}
+        for node in dict.fromkeys(process.node for process in spec.processes):
+            share = replace(spec, processes=[process for process in spec.processes if process.node == node])
+            orders[node] = {**common, "spec": share.to_json()}
         self.order(orders)
-        return SlurmJob(self, files, list(orders))
+        return SlurmJob(self, spec.files, list(orders))
 
 
 @dataclass

@@ -6,16 +6,15 @@ import re
 import signal
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from instep import __version__
 from instep.launch.engines import hardware
-from instep.launch.engines.base import Process
+from instep.launch.engines.base import JobSpec, Process
 from instep.launch.engines.local import LocalJob, free_port
 from instep.launch.engines.slurm_mailbox import Key, Mailbox
-from instep.records.folders import TrainingFolder
 
 # Should the machine that runs instep die, nobody is left to cancel the job.
 SILENCE_SECONDS = 180.0
@@ -70,17 +69,18 @@ def _obey(jobs: dict[str, LocalJob], verb: str, training: str = "", **details: A
     if verb == "port":
         return free_port()
     if verb == "start":
-        processes = [_adapted(process, details["inherited"]) for process in details["processes"]]
-        jobs[training] = LocalJob(processes, TrainingFolder(Path(training)), Path(details["temporary"]))
+        spec = JobSpec.from_json(details["spec"])
+        processes = [_adapted(process, details["inherited"]) for process in spec.processes]
+        jobs[training] = LocalJob(replace(spec, processes=processes))
     elif training in jobs:
         jobs.pop(training).stop()
     return None
 
 
-def _adapted(process: dict[str, Any], inherited: dict[str, str]) -> Process:
-    env = {name: process["env"][source] for name, source in _OF_A_RANK.items() if source in process["env"]}
-    env |= process["env"]
+def _adapted(process: Process, inherited: dict[str, str]) -> Process:
+    env = {name: process.env[source] for name, source in _OF_A_RANK.items() if source in process.env}
+    env |= process.env
     for name, value in inherited.items():  # search paths go on with the node's own, which set-up lines extend
         if env.get(name, "").endswith(value):
             env[name] = os.pathsep.join(filter(None, [env[name].removesuffix(value).rstrip(":"), os.environ.get(name)]))
-    return Process(process["number"], process["node"], process["argv"], Path(process["cwd"]), env)
+    return replace(process, env=env)

@@ -4,96 +4,63 @@ That pipe closes however instep ends, SIGKILL included. Run as a script, with th
 arrives as one line of JSON on the same pipe, so that secrets touch no disk.
 """
 
-import contextlib
-import ctypes
 import json
 import os
 import select
 import shutil
 import signal
-import subprocess
 import sys
 import time
-from typing import Any
+from pathlib import Path
 
-_PR_SET_CHILD_SUBREAPER = 36
+sys.path.append(str(Path(__file__).parents[3]))
+
+from instep.launch import descendants
+from instep.launch.engines.base import JobSpec
+from instep.launch.guards import mounts
+from instep.launch.guards.start import start
+from instep.records.folders import write_whole
+
+_NOT_STARTED = 127
 
 
-def supervise(job: dict[str, Any], lifeline: int) -> None:
+def supervise(job: JobSpec, lifeline: int) -> None:
     """Runs the job until the file descriptor `lifeline` becomes readable or a signal asks for the end."""
-    if sys.platform == "linux":
-        # Orphans become our children, so a daemon that a rank started can't slip away.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    descendants.adopt_orphans()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
-    os.makedirs(job["temporary"], mode=0o700, exist_ok=True)
-    running: dict[str, subprocess.Popen[bytes]] = {}
-    started: list[int] = []
+    job.temporary.mkdir(mode=0o700, exist_ok=True)
+    leaders: list[int] = []
     try:
-        for process in job["processes"]:
-            if child := _start(process):
-                running[process["exit"]] = child
-                started.append(child.pid)
-        while not select.select([lifeline], [], [], 0.02)[0]:
-            for path, child in list(running.items()):
-                if (code := child.poll()) is not None:
-                    _report_exit(path, code)
-                    del running[path]
+        started = start(job)
+        leaders += filter(None, started.ids)
+        running = dict(zip((process.number for process in job.processes), started.ids, strict=False))
+        events = select.poll()
+        for descriptor in (lifeline, started.listener):
+            if descriptor is not None:
+                events.register(descriptor, select.POLLIN)
+        while lifeline not in (ready := dict(events.poll(20))):
+            for listener, event in ready.items():
+                started.answer() if event & select.POLLIN else events.unregister(listener)
+            for process, identity in list(running.items()):
+                if (code := _status(identity)) is not None:
+                    write_whole(job.files.message("exit", process), json.dumps({"code": code, "time": time.time()}))
+                    del running[process]
     finally:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-        _end_all(started)
-        shutil.rmtree(job["temporary"], ignore_errors=True)
+        descendants.end_own(leaders)
+        shutil.rmtree(job.temporary, ignore_errors=True)
+        mounts.tidy(job.files)
 
 
-def _start(process: dict[str, Any]) -> "subprocess.Popen[bytes] | None":
-    with open(process["log"], "ab", buffering=0) as log:
-        try:
-            return subprocess.Popen(
-                process["argv"],
-                cwd=process["cwd"],
-                env={**os.environ, **process["env"]},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        except OSError as error:
-            log.write(f"Can't start {process['argv'][0]}: {error.strerror}\n".encode())
-            _report_exit(process["exit"], 127)
-            return None
-
-
-def _report_exit(path: str, code: int) -> None:
-    draft = f"{path}.part"
-    with open(draft, "w") as file:
-        json.dump({"code": code, "time": time.time()}, file)
-    os.replace(draft, path)
-
-
-def _children() -> list[int]:
-    found = []
-    for name in os.listdir("/proc"):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{int(name)}/stat") as stat:
-            if int(stat.read().rpartition(")")[2].split()[1]) == os.getpid():
-                found.append(int(name))
-    return found
-
-
-def _end_all(groups: list[int]) -> None:
-    if sys.platform != "linux":
-        for group in groups:
-            with contextlib.suppress(OSError):
-                os.killpg(group, signal.SIGKILL)
-        return
-    # Each generation's orphans fall to us in turn. An unreaped child's id can't have gone to a stranger.
-    while children := _children():
-        for child in children:
-            os.kill(child, signal.SIGKILL)
-        for child in children:
-            os.waitpid(child, 0)
+def _status(identity: int | None) -> int | None:
+    if identity is None:
+        return _NOT_STARTED
+    ended, status = os.waitpid(identity, os.WNOHANG)
+    return os.waitstatus_to_exitcode(status) if ended else None
 
 
 if __name__ == "__main__":
-    if line := sys.stdin.buffer.readline():
-        supervise(json.loads(line), sys.stdin.fileno())
+    if (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        supervise(JobSpec.from_json(json.loads(line)), sys.stdin.fileno())

@@ -32,6 +32,8 @@ class _Call:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._around(self._original, *args, **kwargs)
+        except InterruptedError:  # by a signal, while it waited for the supervisor's answer
+            return self(*args, **kwargs)
         except OSError as error:
             if args and error.errno and not isinstance(args[0], int):
                 error.filename = os.fspath(args[0]) if args[0] is not None else None
@@ -91,7 +93,7 @@ class _Listing:
         self._entries = iter(())
 
 
-class _Calls:
+class Calls:
     """Each method gets the original function, then the script's arguments under the names that `os` gives them."""
 
     def __init__(self, overlay: Overlay) -> None:
@@ -199,7 +201,7 @@ def _leads_to(path: Any, real: str) -> bool:
         return False
 
 
-def _raw_file_class(calls: _Calls) -> type:
+def _raw_file_class(calls: Calls) -> type:
     original = io.FileIO
 
     class Kind(abc.ABCMeta):
@@ -214,7 +216,7 @@ def _raw_file_class(calls: _Calls) -> type:
 
 
 def install(overlay: Overlay) -> None:
-    calls = _Calls(overlay)
+    calls = Calls(overlay)
     arounds: dict[str, Callable[..., Any]] = {
         **dict.fromkeys([*_READERS, "lstat"], calls.read),
         **dict.fromkeys([*_CHANGERS, "lchmod", "lchown", "lchflags"], calls.change),
@@ -228,7 +230,12 @@ def install(overlay: Overlay) -> None:
         },
     }
     originals = {getattr(posix, name): around for name, around in arounds.items() if hasattr(posix, name)}
-    originals[io.open] = calls.open_file
+    replace_everywhere({**originals, io.open: calls.open_file})
+    io.FileIO = _raw_file_class(calls)  # type: ignore[misc,assignment]
+
+
+def replace_everywhere(originals: dict[Any, Callable[..., Any]]) -> None:
+    """Each built-in function gives way to `around(original, *args, **kwargs)`."""
     replacements = {id(original): _Call(original, around) for original, around in originals.items()}
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         able.update([replacements[id(original)] for original in able if id(original) in replacements])
@@ -241,4 +248,3 @@ def install(overlay: Overlay) -> None:
         for name, held in list(getattr(holder, "__dict__", {}).items()):
             if replacement := replacements.get(id(held.__func__ if type(held) is staticmethod else held)):
                 setattr(holder, name, replacement)
-    io.FileIO = _raw_file_class(calls)  # type: ignore[misc,assignment]

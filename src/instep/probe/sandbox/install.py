@@ -1,28 +1,32 @@
-"""Puts a process of a training behind the overlay, and cuts it off from trackers and hubs."""
+"""Puts a process of a training behind an overlay, unless the kernel has, and cuts it off from other services."""
 
 from __future__ import annotations
 
-from instep.probe.sandbox import caches, calls, commands, hub, libraries, tensorflow, trackers
+from instep.probe import loopback
+from instep.probe.sandbox import calls, commands, downloads, hub, libraries, renames, tensorflow, trackers
 from instep.probe.sandbox.overlay import Overlay
+from instep.records.guarding import Guarding
 from instep.records.plan import Plan
-
-overlay: Overlay
 
 
 def install(plan: Plan) -> None:
-    global overlay
-    caches.share_compiled_code(plan)
-    overlay = Overlay(plan.files, [plan.temporary, *caches.folders()])
+    guarding = Guarding.read(plan.files) or Guarding(writable=[plan.temporary])
+    overlay = None if guarding.guard == "mount" else Overlay(plan.files, guarding.writable)
     commands.install(overlay, plan)
-    calls.install(overlay)
-    libraries.install(overlay)
-    tensorflow.install(overlay)
-    caches.keep_downloads(overlay)
+    if overlay:
+        calls.install(overlay)
+        libraries.install(overlay)
+        tensorflow.install(overlay)
+    else:
+        renames.install()
+    downloads.install(plan.files)
+    if guarding.one_machine:
+        loopback.install(plan.files)
     if plan.trackers:
-        trackers.admit(overlay)
+        trackers.admit(plan.files)
     else:
         trackers.block(plan)
-    if plan.trackers and not plan.controls.pinned_weights:
-        hub.admit(overlay)
-    else:
+    if not plan.trackers:
         hub.block()
+    elif overlay:
+        hub.admit(overlay)

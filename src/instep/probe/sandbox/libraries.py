@@ -1,4 +1,7 @@
-"""The libraries that read and write files in compiled code."""
+"""Where no overlay can be mounted: hands real paths to the libraries that trainings commonly save with.
+
+They open files in compiled code, so Landlock would refuse their writes.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +21,6 @@ _READERS = [
     ("tokenizers:Tokenizer.from_file", 0, "path"),
     ("tokenizers:Tokenizer.train", 1, "files"),
     ("sentencepiece:SentencePieceProcessor.LoadFromFile", 1, "arg"),
-    ("cv2:imread", 0, "filename"),
-    ("torchvision.io.image:read_file", 0, "path"),
     ("pyarrow.parquet.core:ParquetFile.__init__", 1, "source"),
     ("pyarrow.parquet.core:ParquetDataset.__init__", 1, "path_or_paths"),
     ("pyarrow.parquet.core:read_metadata", 0, "where"),
@@ -42,8 +43,6 @@ _WRITERS = [
     ("torch.autograd.profiler:profile.export_chrome_trace", 1, "path"),
     ("safetensors:serialize_file", 1, "filename"),
     ("tokenizers:Tokenizer.save", 1, "path"),
-    ("cv2:imwrite", 0, "filename"),
-    ("torchvision.io.image:write_file", 0, "filename"),
     ("pyarrow.parquet.core:ParquetWriter.__init__", 1, "where"),
     ("pyarrow.feather:write_feather", 1, "dest"),
     ("pyarrow.csv:write_csv", 1, "output_file"),
@@ -76,6 +75,8 @@ def install(overlay: Overlay) -> None:
     patch("torch:from_file", replacing(0, "filename", with_mode(1, "shared")))
     patch("torch.storage:UntypedStorage.from_file", replacing(0, "filename", with_mode(1, "shared")))
     patch("pyarrow:OSFile", replacing(0, "path", with_mode(1, "mode")))
+    real_file = replacing(0, "incomplete_path", lambda path, *_: type(path)(overlay.to_change(path)))
+    patch("huggingface_hub.file_download:xet_get", real_file)
     patch("sqlite3.dbapi2:connect", replacing(0, "database", functools.partial(_database, overlay)))
 
 

@@ -13,7 +13,6 @@ import functools
 import os
 import posix
 import sys
-import threading
 from collections.abc import Iterable
 from stat import S_IFDIR, S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any, NamedTuple
@@ -114,11 +113,6 @@ class Overlay:
         self._straight = {self._own, *(os.path.realpath(folder) for folder in straight if folder)}
         self._folders: dict[str, int] = {}  # the lower layer's, which the training can't change
         self._settled = functools.lru_cache(1 << 16)(self._find_settled)  # loaders open millions of files
-        self.created: dict[int, list[str]] = {}  # the paths written, for each thread that has asked
-
-    def let_through(self, folder: str) -> None:
-        self._straight.add(self.locate(folder, missing_ok=True).path)
-        self._settled.cache_clear()
 
     def as_seen(self, real: str) -> str:
         """The path by which the training knows a real one."""
@@ -214,8 +208,6 @@ class Overlay:
     def writable(self, place: Place, *, keep: bool = True) -> str:
         """Where to write. With `keep`, the user's file is copied there first."""
         if place.straight:
-            if place.path in self._straight:  # a cache's parents may so far exist in the view alone
-                make_folders(place.path.rpartition("/")[0])
             return place.path
         if place.lower and not place.upper and not any(kind(place.lower) for kind in (S_ISREG, S_ISDIR, S_ISLNK)):
             return place.path  # a pipe or a socket holds nothing to lose
@@ -224,7 +216,6 @@ class Overlay:
             make_folders(target if S_ISDIR(place.lower) else target.rpartition("/")[0])
             if keep and place.lower and not S_ISDIR(place.lower):
                 _copy(place.path, target)
-        self.created.get(threading.get_ident(), []).append(place.path)
         return target
 
     def whole(self, place: Place) -> str:
@@ -267,13 +258,6 @@ class Overlay:
         self.hide(source)
         _move(moved, self.writable(target._replace(lower=0)))
         self.hide(target)
-
-    def publish(self, path: str) -> None:
-        """Adds a written file to the user's own, unless they have one of that name."""
-        if (mode := _mode(self._upper + path)) and not _mode(path):
-            make_folders(path if S_ISDIR(mode) else path.rpartition("/")[0])
-            if not S_ISDIR(mode):
-                _copy(self._upper + path, path)
 
     # For code that opens files by itself: each of these turns the script's path into a real one.
 

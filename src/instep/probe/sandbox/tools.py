@@ -1,30 +1,30 @@
-"""`rm`, `mv`, `cp` and their like for a training's shell commands: the real program, run on the upper layer."""
+"""`rm`, `mv`, `cp` and their like where no overlay can be mounted: the real program, run on the upper layer."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import signal
 import sys
 from stat import S_ISDIR
 
-from instep.probe import recorder
-from instep.probe.sandbox import install
-from instep.probe.sandbox.overlay import Overlay, Place, make_folders
+from instep.probe.sandbox.overlay import Overlay, Place
+from instep.records.guarding import Guarding
+from instep.records.plan import PLAN_VARIABLE, Plan
 
 _TAKE_A_VALUE = {"touch": ("-d", "-r", "-t"), "mkdir": ("-m",), "mv": ("-S",), "cp": ("-S",), "ln": ("-S",)}
 
 
 def main() -> None:
     name, *words = sys.argv[1:]
-    own = str(recorder.current().files.programs)
+    files = Plan.load(os.environ[PLAN_VARIABLE]).files
+    overlay, own = Overlay(files, (Guarding.read(files) or Guarding()).writable), str(files.programs)
     program = shutil.which(name, path=":".join(entry for entry in os.get_exec_path() if entry != own))
     options, paths = _split(name, words)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:
-        arguments = _stage(install.overlay, name, options, paths)
+        arguments = _stage(overlay, name, options, paths)
     except OSError as error:
         sys.exit(f"{name}: {error}")
     os.execv(program or f"/bin/{name}", [name, *arguments])
@@ -63,9 +63,8 @@ def _stage(overlay: Overlay, name: str, options: list[str], paths: list[str]) ->
     if name == "mkdir":
         for path in paths:
             os.makedirs(path, exist_ok=True)
-            with contextlib.suppress(OSError):  # for real as well: the shell may go on to `cd` or redirect into it
-                make_folders(overlay.locate(path).path)
-        return ["-p", "."]
+        # For real as well: the shell may go on to `cd` there.
+        return ["-p", "--", *(overlay.locate(path).path or "/" for path in paths)]
     if name == "rmdir":
         for path in paths:
             os.rmdir(path)

@@ -8,8 +8,9 @@ from typing import Any
 
 from instep.probe import recorder
 from instep.probe.hooks import when_imported
-from instep.probe.sandbox.overlay import Overlay
 from instep.probe.sandbox.redirect import argument, patch, replacing
+from instep.records.folders import TrainingFolder
+from instep.records.guarding import Kept
 from instep.records.plan import Plan
 
 _QUIET = {
@@ -88,12 +89,16 @@ def _one_rank_at_a_time(call: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
-def admit(overlay: Overlay) -> None:
-    """The case asked for its trackers, so their local stores are written for real."""
+def admit(files: TrainingFolder) -> None:
+    """The case asked for its trackers, so their local stores become real when the training ends."""
+
+    @functools.cache
+    def keep(path: str) -> None:
+        Kept(path, updates=True).announce(files)
 
     def wandb_folder(call: Any, settings: Any) -> Any:
         for name in ("wandb", ".wandb"):
-            overlay.let_through(os.path.join(settings.root_dir, name))
+            keep(os.path.realpath(os.path.join(settings.root_dir, name)))
         return call(settings)
 
     def mlflow_store(uri: Any, *_: Any) -> Any:
@@ -101,12 +106,10 @@ def admit(overlay: Overlay) -> None:
 
         scheme, path = str(uri).rpartition("://")[::2]
         if scheme in ("", "file", "sqlite"):
-            overlay.let_through(unquote(path[1:] if scheme == "sqlite" else path))
-            overlay.let_through("mlruns")
+            keep(os.path.realpath(unquote(path[1:] if scheme == "sqlite" else path)))
+            keep(os.path.realpath("mlruns"))
         return uri
 
-    for folder in ("~/.cache/wandb", "~/.local/share/wandb", "~/.clearml"):
-        overlay.let_through(os.path.expanduser(folder))
     patch("wandb.sdk.wandb_init:try_create_root_dir", wandb_folder)
     for target in _MLFLOW_STORES:
         patch(target, replacing(1, "resolved_store_uri", mlflow_store))
