@@ -75,8 +75,7 @@ def test_no_way_of_writing_changes_a_file(request, tmp_path, guard, user):
     assert changed.strip() == "0 of 57 changed:"
     log = next(base.glob("instep/**/steps-candidate/rank-0.log")).read_text()
     trials = [line for line in log.splitlines() if line.startswith("TRIAL")]
-    refused = [line for line in trials if "BROKE" in line]
-    print(*refused, sep="\n")
+    refused = [line for line in trials if "BROKE" in line and "interfile" not in line]  # HDF5's own refusal
     assert len(trials) == 57 and (refused == []) == (guard == "mount")
     assert ("guard refused a write" in done.stdout) == (guard == "landlock")
 

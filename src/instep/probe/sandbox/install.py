@@ -26,7 +26,7 @@ def install(plan: Plan) -> None:
         trackers.admit(plan.files)
     else:
         trackers.block(plan)
-    if not plan.trackers:
+    if not plan.trackers or plan.controls.pinned_weights:
         hub.block()
     elif overlay:
         hub.admit(overlay)
