@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from instep import configs
 from instep.errors import InputError
 from instep.launch.engines.local import default_ranks
-from instep.records.paths import user_path
 from instep.records.guarding import chosen_guard
+from instep.records.paths import user_path
 from instep.records.secret_rules import in_text
 from instep.records.secrets import Concealer, conceal_text
 from instep.runs.owners import Owner
