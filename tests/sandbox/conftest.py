@@ -73,7 +73,8 @@ class Project:
     def command(self, argv, env=None, **options):
         """What it printed."""
         environment = {**self.environment(**options), **(env or {})}
-        environment["PATH"] = f"{guards(self.plan)}:{Path(sys.executable).parent}:{environment['PATH']}"
+        path = f"{Path(sys.executable).parent}:{environment['PATH']}"
+        environment["PATH"] = f"{guards(self.plan, path)}:{path}"
         files, errors = self.plan.files, self.plan.files.root / "errors"
         process = Process(0, 0, ["sh", "-c", 'exec "$@" 2>"$0"', str(errors), *argv], self.root, environment)
         where = {"files": files, "temporary": Path(self.plan.temporary), "one_machine": True}

@@ -55,6 +55,7 @@ def check_steps_with_baseline(
 def _record(runner: Runner, candidate: Setup, options: FullOptions, steps: int | None) -> Training:
     training = record_steps(runner, candidate, steps)
     shutil.rmtree(training.files.written, ignore_errors=True)  # checkpoints of pinned weights are junk
+    shutil.rmtree(training.files.objects, ignore_errors=True)
     if training.ok and training.traces and all(trace.steps for trace in training.traces):
         write_whole(runner.folder.step_trace, packed(training.traces))
         if not runner.folder.measured.exists():  # the full runs, if there are any, have more to say

@@ -50,7 +50,7 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
     probe = {
         PLAN_VARIABLE: str(plan.files.plan),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(boot.__file__).parent), inherited_path])),
-        "PATH": os.pathsep.join([guards(plan)] * bool(setup.command) + [_search_path(setup)]),
+        "PATH": os.pathsep.join([guards(plan, _search_path(setup))] * bool(setup.command) + [_search_path(setup)]),
     }
     alone = len({slot.node for slot in slots}) == 1
     threads = _threads(setup, plan, allocation)

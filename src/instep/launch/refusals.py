@@ -41,6 +41,8 @@ def blame(files: TrainingFolder, cwd: Path, error: str) -> str | None:
     if paths and any(_DENIED.search(line) or any(path in line for path in paths) for line in last_lines):
         return remark(paths[::-1])
     for line in reversed(last_lines):
+        if "instep refused " in line:  # a write to an object store; the message has its remedy
+            return line[line.index("instep refused ") :]
         named = [Path(os.path.normpath(cwd / word)) for word in _WORD.findall(line) if len(word) < 250 or "/" in word]
         if guarding.guard == "mount" and _is_of_the_mounts(line, named, guarding):
             return (

@@ -49,6 +49,20 @@ class TrainingFolder:
         return self.root / "written"
 
     @property
+    def objects(self) -> Path:
+        """What it wrote to object stores, as SCHEME/BUCKET/KEY."""
+        return self.root / "objects"
+
+    @property
+    def held_back(self) -> Path:
+        """A line for each change that was kept from an object store. Any process adds to it, not only ranks."""
+        return self.root / "held-back.txt"
+
+    def note_held_back(self, what: str) -> None:
+        with self.held_back.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(" ".join(what.splitlines()) + "\n")
+
+    @property
     def work(self) -> Path:
         """What processes tell each other while they run. It is removed once the case is judged."""
         return self.root / "work"
@@ -86,7 +100,12 @@ class TrainingFolder:
     def traces(self) -> list[RankTrace]:
         """Every rank's trace, in rank order."""
         found = (read_rank(path) for path in self.root.glob("trace-*.jsonl"))
-        return sorted((trace for trace in found if trace), key=lambda trace: trace.header.rank)
+        traces = sorted((trace for trace in found if trace), key=lambda trace: trace.header.rank)
+        if traces and self.held_back.exists():
+            changes = list(dict.fromkeys(self.held_back.read_text("utf-8", "replace").splitlines()))
+            others = [f"{len(changes) - 5} more changes to object stores"] * (len(changes) > 5)
+            traces[0].facts.blocked += (*changes[:5], *others)
+        return traces
 
     def message(self, kind: str, number: int | str) -> Path:
         """A small JSON file that a process leaves for the others, such as its heartbeat or its exit status."""

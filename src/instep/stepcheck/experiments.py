@@ -49,6 +49,7 @@ def check_steps(
         for training in run.trainings:
             shutil.rmtree(training.files.work, ignore_errors=True)
             shutil.rmtree(training.files.written, ignore_errors=True)  # checkpoints of junk
+            shutil.rmtree(training.files.objects, ignore_errors=True)
     result.details.append(f"Ran on {runner.allocation.devices.describe()}.")
     return result
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from instep.probe import boot
 from instep.probe.hooks import wrap
+from instep.probe.sandbox.object_stores import programs
 from instep.probe.sandbox.overlay import Overlay
 from instep.probe.sandbox.redirect import patch
 from instep.records.folders import TrainingFolder, write_whole
@@ -32,10 +33,11 @@ exit 127
 """
 
 
-def guards(plan: Plan) -> str:
-    """A folder for the front of PATH. Its `python` can't lose the probe."""
+def guards(plan: Plan, search_path: str) -> str:
+    """A folder for the front of that PATH. Its `python` can't lose the probe."""
     if not (plan.files.programs / _LAUNCHERS[-1]).exists():
         _write_programs(plan.files, {name: _NEXT_ON_PATH.format(name=name) for name in _LAUNCHERS})
+    programs.add_guards(plan, search_path)
     return str(plan.files.programs)
 
 
@@ -57,7 +59,8 @@ def _write_programs(files: TrainingFolder, bodies: dict[str, str]) -> None:
 def install(overlay: Overlay | None, plan: Plan) -> None:
     def guarded(env: Mapping[Any, Any]) -> dict[str, str]:
         plain = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
-        for name, entry, default in (("PATH", guards(plan), os.defpath), ("PYTHONPATH", _BOOT, "")):
+        folder = guards(plan, plain.get("PATH", os.defpath))
+        for name, entry, default in (("PATH", folder, os.defpath), ("PYTHONPATH", _BOOT, "")):
             others = [other for other in plain.get(name, default).split(":") if other and other != entry]
             plain[name] = ":".join([entry, *others])
         return {**plain, PLAN_VARIABLE: str(plan.files.plan)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from instep.probe import loopback
 from instep.probe.sandbox import calls, commands, downloads, hub, libraries, renames, tensorflow, trackers
+from instep.probe.sandbox.object_stores import install as object_stores
 from instep.probe.sandbox.overlay import Overlay
 from instep.records.guarding import Guarding
 from instep.records.plan import Plan
@@ -22,6 +23,7 @@ def install(plan: Plan) -> None:
     downloads.install(plan.files)
     if guarding.one_machine:
         loopback.install(plan.files)
+    object_stores.hold_back(plan)
     if plan.trackers:
         trackers.admit(plan.files)
     else:

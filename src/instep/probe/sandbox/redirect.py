@@ -74,4 +74,9 @@ def replacing(position: int, name: str, change: Callable[..., Any]) -> Callable[
 
 
 def redirect(target: str, position: int, name: str, convert: Convert) -> None:
-    patch(target, replacing(position, name, lambda value, *_: converted(value, convert)))
+    def change(value: Any, _: Any, kwargs: dict[str, Any]) -> Any:
+        # Beside a remote file system of pyarrow's or fsspec's, a path is `bucket/key`.
+        is_local = type(kwargs.get("filesystem")).__name__ in ("NoneType", "LocalFileSystem")
+        return converted(value, convert) if is_local else value
+
+    patch(target, replacing(position, name, change))
