@@ -1,11 +1,13 @@
 """How long histories of 100,000 and of a million rows take to read, and a year of nightly runs to load.
 
 python benchmarks/histories.py [FORMAT ...]
+python benchmarks/histories.py memory [MEGABYTES]    the peak memory that a CSV takes, as a multiple of its size
 """
 
 import json
 import os
 import struct
+import subprocess
 import sys
 import tempfile
 import time
@@ -35,6 +37,14 @@ TEXTS = {
     "MLPerf": ("", ':::MLLOG {{"key": "loss", "value": {value}, "metadata": {{"samples_count": {step}}}}}\n'),
     "DLLogger": ("", 'DLLL {{"type": "LOG", "step": [{epoch}, {step}], "data": {{"loss": {value}}}}}\n'),
     "pattern": ("", "INFO step {step}: the loss is {value}\n"),
+}
+
+# The columns before the metrics, the number of metrics, and their decimals.
+TABLES = {
+    "3 metrics, 16 decimals": ("epoch,step", 3, 16),
+    "10 metrics, 4 decimals": ("epoch,step", 10, 4),
+    "3,000 metrics, 6 decimals": ("step", 3000, 6),
+    "Phases, 2 metrics, 6 decimals": ("epoch,phase,batch", 2, 6),
 }
 
 
@@ -75,6 +85,39 @@ def reading(kind: str, rows: int, path: Path) -> str:
     return seconds
 
 
+def write_table(path: Path, size: int, axes: str, metrics: int, decimals: int) -> None:
+    values = np.random.default_rng(0).random((100, metrics))
+    cells = [",".join(f"{value:.{decimals}f}" for value in row) for row in values]
+    with path.open("w") as file:
+        file.write(",".join([axes, *(f"layer{number}/loss" for number in range(metrics))]) + "\n")
+        step = 0
+        while size > 0:
+            epoch, batch = divmod(step, 1000)
+            if "phase" in axes:
+                start = f"{epoch},train,{batch}" if batch < 900 else f"{epoch},val,{batch - 900}"
+            else:
+                start = f"{epoch},{step}" if "epoch" in axes else str(step)
+            size -= file.write(f"{start},{cells[step % 100]}\n")
+            step += 1
+
+
+def peak_memory(*arguments: str | Path) -> int:
+    """In bytes, with the interpreter and its libraries."""
+    process = subprocess.Popen([sys.executable, "-m", "instep", *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss * 1024
+
+
+def memory(megabytes: int, path: Path) -> None:
+    print(f"| CSV of {megabytes} MB | `show` | `compare`, of two such files |\n| --- | --- | --- |")
+    for name, shape in TABLES.items():
+        write_table(path, megabytes * 10**6, *shape)
+        size = path.stat().st_size
+        shown, compared = peak_memory("show", path) / size, peak_memory("compare", path, path) / (2 * size)
+        print(f"| {name} | {shown:.1f} | {compared:.1f} |", flush=True)
+
+
 def year_of_runs() -> None:
     random, names = np.random.default_rng(0), [f"case-{number}" for number in range(50)]
     checks = [
@@ -107,6 +150,8 @@ def main() -> None:
     chosen = sys.argv[1:] or [*TEXTS, "TensorBoard", "trends"]
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["INSTEP_HOME"] = scratch
+        if chosen[0] == "memory":
+            return memory(int(chosen[1]) if chosen[1:] else 350, Path(scratch, "history.csv"))
         print("Processor time (and wall time)\n\n| Format | 100,000 rows | 1,000,000 rows |\n| --- | --- | --- |")
         for kind in (kind for kind in chosen if kind != "trends"):
             _, small, large = (reading(kind, rows, Path(scratch, "history")) for rows in (10, 10**5, 10**6))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from instep import InputError, read_history
 from instep.cli import main
+from instep.histories import tables
 from instep.histories.frame import one_run
 from instep.render.history import as_csv
 
@@ -125,7 +126,23 @@ def test_nan_is_a_value_and_a_blank_is_none(read, content):
 def test_a_run_begins_where_the_steps_start_again(read, axis, steps, sizes):
     frame = read(f"{axis},loss\n" + "".join(f"{step},1.5\n" for step in steps))
     assert frame.groupby("run").size().tolist() == sizes
-    assert len(one_run(frame)) == sizes[-1]
+    assert len(one_run(frame, str(len(sizes) - 1))) == sizes[-1]
+
+
+def test_three_thousand_columns(read):
+    names = [f"gradients/encoder.layers.{number}.self_attention.weight_norm" for number in range(3000)]
+    frame = read(f"step,{','.join(names)}\n" + "".join(f"{step}{f',{step}.5' * 3000}\n" for step in (1, 2)))
+    assert points(frame) == [(name, step, step + 0.5) for name in sorted(names) for step in (1, 2)]
+    assert len(read(f"{','.join(names)}\n" + ",".join(["0." + "1" * 50] * 3000) + "\n")) == 3000
+
+
+@pytest.mark.parametrize("block", [20, 45, 1000])
+def test_blocks_leave_no_seams(read, monkeypatch, block):
+    monkeypatch.setattr(tables, "BLOCK", block)
+    text = 'step;loss;note\n1;1.000;\n2;;"two\nlines"\n\n3;2.000;a\nstep;loss;note\n4;3;b\n5;0,5;c\n'
+    assert points(read(text)) == [("loss", 1, 1000), ("loss", 3, 2000), ("loss", 4, 3), ("loss", 5, 0.5)]
+    with pytest.raises(InputError, match="line 10 has 'oops'"):
+        read(text + "6;oops;d\n")
 
 
 def test_steps_that_count_within_an_epoch_are_counted_on(read):

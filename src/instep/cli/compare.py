@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--from-step", type=_count, metavar="N", help="compare from this step on, inclusive")
     parser.add_argument("--from-epoch", type=_count, metavar="N", help="compare from this epoch on, inclusive")
     parser.add_argument("--pattern", metavar="REGEX", help=r"for a script's output: 'loss (?P<loss>\S+)'")
-    parser.add_argument("--run", dest="measured_run", metavar="NAME", help="if MEASURED holds several; else the last")
+    parser.add_argument("--run", dest="measured_run", metavar="NAME", help="which run, if MEASURED holds several")
     parser.add_argument("--baseline-run", metavar="NAME", help="the same for BASELINE")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the result there")
 

@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+_CSV_ROWS = 500_000  # written at once
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a history file or folder, of any format")
@@ -14,17 +16,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from instep.histories.frame import one_run
+    from instep.histories.frame import named_run
     from instep.histories.read import read_history
     from instep.render.history import as_csv, overview
     from instep.render.words import printable
 
     frame = read_history(options.file, pattern=options.pattern)
     if options.chosen_run is not None:
-        frame = one_run(frame, options.chosen_run)
+        frame = named_run(frame, options.chosen_run)
     try:
         sys.stdout.flush()
-        sys.stdout.buffer.write(as_csv(frame) if options.csv else printable(overview(frame)).encode() + b"\n")
+        if options.csv:
+            for start in range(0, len(frame), _CSV_ROWS):
+                sys.stdout.buffer.write(as_csv(frame.iloc[start : start + _CSV_ROWS], header=not start))
+        else:
+            sys.stdout.buffer.write(printable(overview(frame)).encode() + b"\n")
         sys.stdout.buffer.flush()
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -38,7 +38,7 @@ class Gate:
             return cls(path, absent=f"There is no baseline at {path} yet.\n{ACCEPT}")
         if (baseline := Baseline.load(path)) is None:
             history = read_history(path, pattern=options.baseline.pattern)
-            return cls(path, foreign=one_run(history, how="a baseline file that holds one of them"))
+            return cls(path, foreign=one_run(history, how="`instep show FILE --csv --run NAME > NEW_FILE`"))
         if options.case not in baseline.cases:
             return cls(path, absent=f"{path.name} has no case {options.case}, only {listed(baseline.cases)}.\n{ACCEPT}")
         return cls(path, own=baseline.cases[options.case])

@@ -14,6 +14,7 @@ from instep.gates.scorecard import Scorecard
 from instep.histories import nvidia
 from instep.histories.frame import UNNAMED, listed, suggest
 from instep.histories.names import better_way, contradiction, is_setting, measures_machine
+from instep.histories.phases import in_every_phase
 from instep.histories.tracks import Counterpart, Tracks, tracks_of
 from instep.histories.training import LOSS
 from instep.records.numbers import counted, percent, short
@@ -85,10 +86,11 @@ def _named(tracks: Tracks, others: Tracks, question: Question) -> Tracks:
 
 
 def _chosen(card: Scorecard, known: list[str], question: Question) -> list[str]:
-    if unknown := [metric for metric in question.metrics if metric not in known]:
+    asked = in_every_phase(question.metrics, known)
+    if unknown := [metric for metric in asked if metric not in known]:
         raise InputError(f"Neither file has the metric {unknown[0]}. {suggest(unknown[0], known, 'They have')}")
-    if question.metrics:
-        return list(dict.fromkeys(question.metrics))
+    if asked:
+        return asked
     aside = measures_machine if question.margin is None else is_setting
     if not (kept := [metric for metric in known if not aside(metric)]):
         return known

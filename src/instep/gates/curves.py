@@ -8,6 +8,7 @@ from instep.gates.limits import Better, Window
 from instep.gates.scorecard import ACCEPT, Scorecard
 from instep.histories.frame import UNNAMED, Floats, listed, suggest
 from instep.histories.tracks import Counterpart, Track
+from instep.histories.training import FILE
 from instep.records.numbers import counted, percent, short, step_number
 
 SLACK = 1e-12  # so that a value exactly on its limit isn't failed by the limit's own rounding
@@ -84,6 +85,8 @@ def pair(card: Scorecard, metric: str, other: Counterpart, window: Window, side:
         return None
     ours, theirs = ours_cut, theirs_cut
     if not np.array_equal(ours.steps, theirs.steps):
+        if not (_told_apart(card, metric, ours, side) and _told_apart(card, metric, theirs, other.name)):
+            return None
         ours, theirs = _last_per_step(card, metric, ours, side), _last_per_step(card, metric, theirs, other.name)
         _account_for_holes(card, metric, (side, ours), (other.name, theirs), fails=True)
         _account_for_holes(card, metric, (other.name, theirs), (side, ours), fails=exact)
@@ -94,6 +97,16 @@ def pair(card: Scorecard, metric: str, other: Counterpart, window: Window, side:
         card.undecided(metric, "no common step", "", "empty-window", message, metric=metric)
         return None
     return Pairs(metric, other.name, ours.steps, ours.values, theirs.values)
+
+
+def _told_apart(card: Scorecard, metric: str, track: Track, side: str) -> bool:
+    """A resumed run repeats some later steps. Where a file repeats its first, no value can stand for the others."""
+    if track.source != FILE or not np.ptp(track.values[track.steps == track.steps[0]]):
+        return True
+    message = f"The {side} has several values of {metric} at a step, and the other side's rows don't pair with them."
+    hint = "Give each row a step of its own, or name the rows' phases in a column `phase`."
+    card.undecided(metric, "several values a step", "", "length", message, metric=metric, hint=hint)
+    return False
 
 
 def _last_per_step(card: Scorecard, metric: str, track: Track, side: str) -> Track:

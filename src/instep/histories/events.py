@@ -1,7 +1,9 @@
 """TensorBoard's event files. Its own reader checks each byte in Python, which takes minutes for a long run."""
 
+import math
 import struct
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -69,14 +71,25 @@ def _damaged(place: int) -> Unreadable:
 
 
 def read_series(contents: Sequence[bytes], notes: list[str]) -> list[Series]:
-    """The scalars of a run's event files, which are given in order of time."""
-    from tensorboard.compat.proto.event_pb2 import Event
+    """The scalars of a run's event files, which are given in order of time, without those that a restart purged."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-    tags, steps, values = [], [], []
+    tags: list[str] = []
+    steps: list[int] = []
+    values: list[float] = []
     plugins: dict[str, str] = {}  # only a tag's first event has to say what it holds
     for content in contents:
         for start, length in zip(*_records(content, notes), strict=True):
             event = Event.FromString(content[start : start + length])
+            if event.HasField("session_log") and event.session_log.status == SessionLog.START:
+                kept = [step < event.step for step in steps]
+                if purged := [value for value, keep in zip(values, kept, strict=True) if not keep]:
+                    notes.append(_purge_note(event.step, purged))
+                    tags, steps, values = (
+                        list(compress(tags, kept)),
+                        list(compress(steps, kept)),
+                        list(compress(values, kept)),
+                    )
             for item in event.summary.value[:]:
                 value = item.simple_value
                 if not value and not item.HasField("simple_value") and (value := _scalar(item, plugins)) is None:
@@ -85,6 +98,12 @@ def read_series(contents: Sequence[bytes], notes: list[str]) -> list[Series]:
                 steps.append(event.step)
                 values.append(value)
     return grouped(tags, steps, values) if tags else []
+
+
+def _purge_note(step: int, purged: list[float]) -> str:
+    diverged = sum(not math.isfinite(value) for value in purged)
+    among = f", {diverged} of them NaN or infinite" if diverged else ""
+    return f"A restart at step {step} purged {len(purged)} values from there on{among}."
 
 
 def _scalar(item: Any, plugins: dict[str, str]) -> float | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from instep.histories import events, mlflow
-from instep.histories.frame import Series, Unreadable, joined, listed, tidy
+from instep.histories.frame import Series, Unreadable, joined, listed, stacked, tidy
 from instep.records.store import CaseFolder
 
 MAX_DEPTH = 6
@@ -18,8 +18,8 @@ _LOOSE = {".csv", ".tsv", ".jsonl"}
 
 
 def read_folder(folder: Path, read_file: Callable[[Path], pd.DataFrame]) -> pd.DataFrame:
-    if runs := mlflow.runs_in(folder):
-        return mlflow.read_folders(runs)
+    if (store := mlflow.read_store(folder)) is not None:
+        return store
     files = _files(folder)
 
     def named(name: str) -> list[Path]:
@@ -103,8 +103,12 @@ def _event_run(logs: list[Path]) -> pd.DataFrame | None:
     if not parts:
         return None
     # Where one part has had more runs than another, it is their last runs that belong together.
-    last = max(int(part.attrs["latest"]) for part in parts)
-    parts = [part.assign(run=part["run"].astype(int) + last - int(part.attrs["latest"])) for part in parts]
-    frame = pd.concat(parts).sort_values("run", kind="stable", ignore_index=True).astype({"run": str})
-    frame.attrs = {"format": events.KIND, "notes": notes, "latest": str(last)}
+    last = max(int(part["run"].iloc[-1]) for part in parts)
+    doubts: dict[str, str] = {}
+    for part in parts:
+        names = {run: str(int(run) + last - int(part["run"].iloc[-1])) for run in part["run"].cat.categories}
+        part["run"] = part["run"].cat.rename_categories(names)
+        doubts |= {names[run]: doubt for run, doubt in part.attrs["doubts"].items()}
+    frame = stacked(parts).sort_values("run", key=lambda runs: runs.astype(int), kind="stable", ignore_index=True)
+    frame.attrs = {"format": events.KIND, "notes": notes, "latest": None if last else "0", "doubts": doubts}
     return frame

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from instep.histories.frame import Series, Unreadable, steps_across_epochs, tidy
+from instep.histories.axes import steps_across_epochs
+from instep.histories.frame import Series, Unreadable, tidy
 from instep.histories.records import flat, number, parsed
 
 MLPERF_MARK = ":::MLLOG "

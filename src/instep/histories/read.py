@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from instep.errors import InputError
 from instep.histories import events, marked, mlflow, records
+from instep.histories.consoles import read_console
 from instep.histories.documents import read_document
 from instep.histories.folders import read_folder
 from instep.histories.frame import COLUMNS, Unreadable
 from instep.histories.patterns import read_by_pattern
-from instep.histories.tables import read_table
+from instep.histories.tables import Table, read_table
 from instep.records.paths import user_path
 from instep.text import decode
 
@@ -73,11 +74,15 @@ def read_either_way(paths: Sequence[Path], pattern: str | None) -> list[pd.DataF
 
 
 def _read_file(path: Path, pattern: str | None) -> pd.DataFrame:
+    found = _parse_file(path, pattern)
+    return found.history() if isinstance(found, Table) else found
+
+
+def _parse_file(path: Path, pattern: str | None) -> pd.DataFrame | Table:
     with path.open("rb") as file:
-        content = file.read(16)
-        if content == b"SQLite format 3\0":
+        if file.peek(16).startswith(b"SQLite format 3\0"):
             return mlflow.read_database(path)
-        if path.stat().st_size > MAX_BYTES or len(content := content + file.read(MAX_BYTES)) > MAX_BYTES:
+        if path.stat().st_size > MAX_BYTES or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
             raise Unreadable("it is larger than the limit of 1 GiB")
     if content.startswith(b"PAR1"):
         return _read_parquet(content)
@@ -86,7 +91,11 @@ def _read_file(path: Path, pattern: str | None) -> pd.DataFrame:
     for start, reason in _REFUSED.items():
         if content.startswith(start):
             raise Unreadable(reason)
-    text = _with_plain_line_ends(decode(content))
+    text = decode(content)
+    del content  # a large file isn't held twice
+    while "\r\r" in text:
+        text = text.replace("\r\r", "\r")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
         raise Unreadable("it is empty")
     if pattern:
@@ -96,11 +105,7 @@ def _read_file(path: Path, pattern: str | None) -> pd.DataFrame:
     return _read_text(text, path.name)
 
 
-def _with_plain_line_ends(text: str) -> str:
-    return re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
-
-
-def _read_text(text: str, file_name: str) -> pd.DataFrame:
+def _read_text(text: str, file_name: str) -> pd.DataFrame | Table:
     if marked.MLPERF_MARK + '{"' in text:
         return marked.read_mlperf(text)
     if marked.DLLOGGER_MARK + '{"' in text:
@@ -109,6 +114,8 @@ def _read_text(text: str, file_name: str) -> pd.DataFrame:
         ("```", "//")
     ):  # pasted from a chat, or given a comment; blanked so that lines keep their numbers
         text = re.sub(r"(?m)^(```|//).*", "", text)
+    if not re.match(r'\s*[\[{]\s*[{"]', text) and (printed := read_console(text)) is not None:
+        return printed
     if not re.match(r'\s*(\{\s*["\'}]|\[\s*([{\[\]"]|[-\d.eE]+\s*[,\]]\s*($|[-\dNn])))', text):
         return read_table(text, file_name)
     if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):
@@ -127,4 +134,4 @@ def _read_parquet(content: bytes) -> pd.DataFrame:
         if frame.empty:
             raise Unreadable("it holds no values")
         return frame
-    return read_table(frame.to_csv(index=False), "")
+    return read_table(frame.to_csv(index=False), "").history()

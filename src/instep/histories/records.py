@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,11 +12,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.json
 
+from instep.histories.axes import OF_TOTAL, is_axis
+from instep.histories.cells import Cells, Column
 from instep.histories.columns import from_columns, label_columns
 from instep.histories.frame import Unreadable
-from instep.histories.numbers import Column, from_arrow
 
-MAX_CELLS = 200_000_000  # records times the names that they use
 _BATCH = 12_000  # characters parsed at once: more, and the records would outlive the young garbage collections
 
 
@@ -75,14 +76,19 @@ def _uniform_lines(text: str) -> pd.DataFrame | None:
     except pa.ArrowException:
         return None
     cells = dict(_flat_columns(table.column_names, [column.combine_chunks() for column in table.columns]))
-    labels = {role: cells.pop(name).to_pandas() for role, name in label_columns(list(cells)).items()}
-    columns = {}
+    labels = label_columns(list(cells)).values()
+    columns, texts = {}, {}
     for name, cell in cells.items():
-        if pa.types.is_integer(cell.type) or pa.types.is_floating(cell.type):
-            columns[name] = from_arrow(cell)
-        elif pa.types.is_string(cell.type) and any(number(word) is not None for word in cell.unique().to_pylist()):
+        if pa.types.is_nested(cell.type) or pa.types.is_null(cell.type):
+            continue
+        if name not in labels and (pa.types.is_integer(cell.type) or pa.types.is_floating(cell.type)):
+            columns[name] = Column.of(cell)
+            continue
+        texts[name] = Cells.of(cell.cast(pa.string()))
+        words = texts[name].texts.unique().to_pylist()
+        if name not in labels and (is_axis(name) or any(number(word) is not None for word in words)):
             return None
-    return from_columns(columns, labels, "JSON Lines")
+    return from_columns(table.num_rows, columns, texts, "JSON Lines")
 
 
 def _flat_columns(names: Iterable[str], columns: list[pa.Array], prefix: str = "") -> Iterator[tuple[str, pa.Array]]:
@@ -114,21 +120,26 @@ def from_records(records: Iterable[dict[str, Any]], kind: str, notes: list[str])
                 rows, values = cells.get(name) or cells.setdefault(name, ([], []))
                 rows.append(count - 1)
                 values.append(value)
-    if count * len(cells) > MAX_CELLS:
-        raise Unreadable(f"its {count} records use {len(cells)} names, and the limit is {MAX_CELLS:,} cells")
-    labels = {}
-    for role, name in label_columns(list(cells)).items():
-        rows, values = cells.pop(name)
-        labels[role] = pd.Series(list(map(str, values)), rows).reindex(range(count))
-    return from_columns({name: _column(name, *cell, count) for name, cell in cells.items()}, labels, kind, notes)
+    labels = label_columns(list(cells)).values()
+    columns, texts = {}, {}
+    for name, (rows, values) in cells.items():
+        filled = None if len(rows) == count else np.array(rows)
+        if name not in labels and (numbers := _numbers(name, rows, values)):
+            columns[name] = Column(np.array(numbers), filled)
+        elif list not in map(type, values):
+            texts[name] = Cells(pa.chunked_array([list(map(str, values))], pa.string()), filled)
+    return from_columns(count, columns, texts, kind, notes)
 
 
-def _column(name: str, rows: list[int], values: list[Any], count: int) -> Column:
-    column = Column(np.full(count, np.nan), np.zeros(count, bool))
+def _numbers(name: str, rows: list[int], values: list[Any]) -> list[float | None]:
+    """Empty for a column of something else."""
+    if is_axis(name):
+        values = [re.sub(OF_TOTAL, r"\1", value) if type(value) is str else value for value in values]
     numbers = [number(value) for value in values]
     if None not in numbers:
-        column.values[rows], column.logged[rows] = numbers, True
-    elif numbers.count(None) * 2 <= len(numbers) and any(type(value) in (int, float) for value in values):
+        return numbers
+    diverged = any(value is not None and not math.isfinite(value) for value in numbers)
+    if diverged or (numbers.count(None) * 2 <= len(numbers) and any(type(value) in (int, float) for value in values)):
         odd = numbers.index(None)
         raise Unreadable(f"record {rows[odd] + 1} has {str(values[odd])[:40]!r} for {name}, which is no number")
-    return column
+    return []

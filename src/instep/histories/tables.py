@@ -1,24 +1,29 @@
 """CSV, TSV and "step value" text: Keras' and Lightning's logs, exports, golden losses."""
 
+import bisect
 import csv
 import io
-import itertools
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from instep.histories.columns import from_columns, is_axis, label_columns
-from instep.histories.frame import UNNAMED, Unreadable, listed
-from instep.histories.numbers import is_number, parse_columns
+from instep.histories.axes import MAYBE_SIZES, OF_TOTAL, is_axis, key
+from instep.histories.cells import Cells, CellsBuilder
+from instep.histories.columns import from_columns, label_columns
+from instep.histories.frame import UNNAMED, Rows, Unreadable
+from instep.histories.numbers import is_number, take_numbers
+from instep.histories.phases import is_phase
 
 _DELIMITERS = ["\t", ";", "|", ",", " "]
 _TITLE_LINES = 50
 MAX_COLUMNS = 20_000
+BLOCK = 1 << 22  # characters that are split into cells at once
 
 
 @dataclass
@@ -29,35 +34,80 @@ class _Layout:
     headed: bool = True
 
 
-def read_table(text: str, file_name: str) -> pd.DataFrame:
+@dataclass
+class Table:
+    """Holds nothing of the file's text, so that a large one can be let go before the frame is built."""
+
+    kind: str
+    cells: dict[str, Cells] = field(default_factory=dict)
+    count: int = 0
+    notes: list[str] = field(default_factory=list)
+    first_rows: list[int] = field(default_factory=list)  # of each block
+    lines: list[range | Rows] = field(default_factory=list)  # of each block's rows
+
+    def place(self, row: int) -> str:
+        block = bisect.bisect_right(self.first_rows, row) - 1
+        return f"line {self.lines[block][row - self.first_rows[block]]}"
+
+    def history(self) -> pd.DataFrame:
+        labels = {name: self.cells.pop(name) for name in label_columns(list(self.cells)).values()}
+        columns = take_numbers(self.cells, self.place)
+        for name in self.cells:
+            if is_axis(name) and key(name) not in MAYBE_SIZES:
+                example = self.cells[name].texts[0].as_py()[:40]
+                raise Unreadable(f"its {name} column holds text, such as {example!r}, not numbers")
+        while labels:
+            self.cells.update([labels.popitem()])
+        pa.default_memory_pool().release_unused()
+        return from_columns(self.count, columns, self.cells, self.kind, self.notes, self.place)
+
+
+def read_table(text: str, file_name: str) -> Table:
     layout = _find_layout(text, file_name)
     if len(layout.names) > MAX_COLUMNS:
         raise Unreadable(f"it has {len(layout.names)} columns, and the limit is {MAX_COLUMNS}")
     named = [name for name in layout.names if name]
     if len(set(named)) < len(named):
         raise Unreadable(f"two columns are both named {pd.Series(named).mode()[0]}. Rename one")
-    body = "".join(text.split("\n", layout.skip)[layout.skip :])
-    if layout.delimiter == " " and ("  " in body or "\t" in body or " \n" in body or body.startswith(" ")):
-        body = "\n".join(" ".join(line.split()) for line in body.split("\n"))
-    notes: list[str] = []
-    cells = _cells_at_once(body, layout) or _cells_by_row(body, layout, notes)
+    table = Table("a table" if layout.headed else "a list of steps and values")
+    labels = label_columns(named).values()
+    builders = {name: CellsBuilder(holds_names=name in labels) for name in named}
+    for above, body in _blocks(text, layout):
+        cells, lines = _cells_at_once(body, above, layout) or _cells_by_row(body, above, layout, table.notes)
+        for builder, texts in zip(builders.values(), cells, strict=True):
+            builder.add(texts)
+        table.first_rows.append(table.count)
+        table.lines.append(lines)
+        table.count += len(lines)
+    table.cells = {name: builders.pop(name).cells() for name in named}
+    return table
 
-    def place(row: int) -> str:
-        return f"line {next(itertools.islice(_rows(body, layout), row, None))[0]}"
 
-    roles = label_columns(layout.names)
-    labels = {role: pc.utf8_trim_whitespace(cells.pop(name)).to_pandas() for role, name in roles.items()}
-    columns = parse_columns(cells, place)
-    if text_only := [name for name in cells if name not in columns]:
-        if axis := next(filter(is_axis, text_only), None):
-            raise Unreadable(f"its {axis} column holds text, such as {cells[axis][0].as_py()[:40]!r}, not numbers")
-        notes.append(f"Columns of text were left out: {listed(text_only)}.")
-    return from_columns(columns, labels, "a table" if layout.headed else "a list of steps and values", notes, place)
+def _blocks(text: str, layout: _Layout) -> Iterator[tuple[int, str]]:
+    """The values, in blocks of whole rows, each with the number of lines above it."""
+    start, above = 0, layout.skip
+    for _ in range(layout.skip):
+        start = text.find("\n", start) + 1 or len(text)
+    while start < len(text):
+        end = text.find("\n", start + BLOCK) + 1 or len(text)
+        quotes = text.count('"', start, end)
+        while quotes % 2 and end < min(len(text), start + 3 * BLOCK):  # a cell in quotes may hold line breaks
+            further = text.find("\n", end) + 1 or len(text)
+            quotes, end = quotes + text.count('"', end, further), further
+        body = text[start:end]
+        if layout.delimiter == " " and ("  " in body or "\t" in body or " \n" in body or body.startswith(" ")):
+            body = "\n".join(" ".join(line.split()) for line in body.split("\n"))
+        yield above, body
+        start, above = end, above + body.count("\n")
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    cells = line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
+    if delimiter == " ":
+        return line.split()
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    except csv.Error:  # by the wrong delimiter, a wide row is one cell that is too long
+        return [line]
 
 
 def _find_layout(text: str, file_name: str) -> _Layout:
@@ -91,7 +141,7 @@ def _headed(number: int, header: str, first_row: str) -> _Layout | None:
         if any(map(is_number, filled)) or not any(map(is_number, cells)):
             continue
         if delimiter == " ":
-            fits = len(names) == len(cells) and all(map(is_number, cells)) and not re.search("[,;]", header)
+            fits = len(names) == len(cells) and all(map(_fits_between_spaces, cells)) and not re.search("[,;]", header)
             fits = fits and (len(names) == 1 or any(map(is_axis, names)))
         else:
             fits = (len(filled) > 1 and any(map(is_axis, names))) or (
@@ -100,6 +150,10 @@ def _headed(number: int, header: str, first_row: str) -> _Layout | None:
         if fits:
             return _Layout(delimiter, names, number + 1)
     return None
+
+
+def _fits_between_spaces(cell: str) -> bool:
+    return is_number(cell) or bool(re.match(OF_TOTAL, cell)) or is_phase(cell)
 
 
 def _bare(number: int, line: str, file_name: str) -> _Layout | None:
@@ -115,15 +169,15 @@ def _bare(number: int, line: str, file_name: str) -> _Layout | None:
     return _Layout("\t", [UNNAMED], number, headed=False) if is_number(line) else None
 
 
-def _cells_at_once(body: str, layout: _Layout) -> dict[str, pa.Array] | None:
-    """None for a table with anything irregular in it."""
+def _cells_at_once(body: str, above: int, layout: _Layout) -> tuple[Sequence[pa.Array], range | Rows] | None:
+    """Each named column, and each row's line. None for a block with anything irregular in it."""
     places = [str(place) for place in range(len(layout.names))]
     if body.startswith("#") or "\n#" in body:
         return None
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body.encode()),
-            pyarrow.csv.ReadOptions(column_names=places, block_size=1 << 24),
+            pyarrow.csv.ReadOptions(column_names=places, block_size=1 << 26, use_threads=False),
             pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values='"' in body),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
         )
@@ -133,10 +187,12 @@ def _cells_at_once(body: str, layout: _Layout) -> dict[str, pa.Array] | None:
     name, first = next(iter(cells.items()))
     if pc.any(pc.match_substring(first, name)).as_py() or (layout.delimiter + ' "') in body or "|-" in body[:200]:
         return None
-    return cells
+    if table.num_rows != body.count("\n") + (not body.endswith("\n")):  # empty lines, or cells of several lines
+        return None
+    return list(cells.values()), range(above + 1, above + 1 + table.num_rows)
 
 
-def _rows(body: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+def _rows(body: str, above: int, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
     """Rows with their line numbers, without comments, rules and repeats of the header."""
     reader = csv.reader(io.StringIO(body), delimiter=layout.delimiter, skipinitialspace=True)
     place, name = next((place, name) for place, name in enumerate(layout.names) if name)
@@ -146,20 +202,21 @@ def _rows(body: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
         cell = row[place].strip("\ufeff ") if place < len(row) else ""
         if (cell == name and [cell.strip("\ufeff ") for cell in row] == layout.names) or "---" in cell:
             continue
-        yield layout.skip + reader.line_num, row
+        yield above + reader.line_num, row
 
 
-def _cells_by_row(body: str, layout: _Layout, notes: list[str]) -> dict[str, pa.Array]:
+def _cells_by_row(body: str, above: int, layout: _Layout, notes: list[str]) -> tuple[Sequence[pa.Array], range | Rows]:
     width = len(layout.names)
     cells: list[str] = []
-    unfinished = 0 if body.endswith("\n") else layout.skip + body.count("\n") + 1
-    for line, row in _rows(body, layout):
+    lines: list[int] = []
+    unfinished = 0 if body.endswith("\n") else above + body.count("\n") + 1
+    for line, row in _rows(body, above, layout):
         if len(row) < width and line == unfinished:
             notes.append(f"Line {line} breaks off, and was left out.")
-        elif len(row) <= width:
-            cells += row + [""] * (width - len(row))
-        elif any(cell.strip() for cell in row[width:]):
+            continue
+        if any(cell.strip() for cell in row[width:]):
             raise Unreadable(f"line {line} has {len(row)} cells, but the table has {width} columns")
-        else:
-            cells += row[:width]
-    return {name: pa.array(cells[place::width], pa.string()) for place, name in enumerate(layout.names) if name}
+        cells += row[:width] + [""] * (width - len(row))
+        lines.append(line)
+    columns = [pa.array(cells[place::width], pa.string()) for place, name in enumerate(layout.names) if name]
+    return columns, np.array(lines, np.intp)

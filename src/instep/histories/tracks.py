@@ -1,12 +1,12 @@
 """A history as checks take it: a track of values per metric."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
-from instep.histories.frame import Floats, Rows
+from instep.histories.frame import Floats, Rows, rows_by_name
 from instep.histories.training import FILE, LOGGED, LOSS, PROBE
 
 
@@ -56,19 +56,22 @@ class Counterpart:
 
 def tracks_of(runs: Sequence[pd.DataFrame]) -> Tracks:
     """The tracks of one run, or of one run per seed. A metric that some seed lacks is left out."""
-    each = [_tracks_of_run(run) for run in runs]
+    each = [dict(each_track(run)) for run in runs]
     shared = [metric for metric in each[0] if all(metric in tracks for tracks in each)]
     return {metric: _mean([tracks[metric] for tracks in each]) for metric in shared}
 
 
-def _tracks_of_run(run: pd.DataFrame) -> Tracks:
-    steps, values, epochs = (run[column].to_numpy(float) for column in ("step", "value", "epoch"))
-    tracks = {}
-    for metric, rows in sorted(run.groupby("metric").indices.items(), key=lambda group: group[1][0]):
-        places = np.asarray(rows)[np.argsort(steps[rows], kind="stable")]
-        source = run["source"].iloc[places[0]] if "source" in run else ""
-        tracks[str(metric)] = Track(steps[places], values[places], epochs[places], (values[places[-1]],), source)
-    return tracks
+def each_track(run: pd.DataFrame) -> Iterator[tuple[str, Track]]:
+    """One at a time, as views of the frame where its order allows."""
+    for metric, rows in rows_by_name(run["metric"]).items():
+        steps, values, epochs = (
+            np.asarray(run[column].to_numpy()[rows], float) for column in ("step", "value", "epoch")
+        )
+        if (steps[1:] < steps[:-1]).any():
+            order = np.argsort(steps, kind="stable")
+            steps, values, epochs = steps[order], values[order], epochs[order]
+        source = run["source"].iloc[rows].iloc[0] if "source" in run else FILE
+        yield metric, Track(steps, values, epochs, (values[-1],), source)
 
 
 def _mean(seeds: list[Track]) -> Track:

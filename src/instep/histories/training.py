@@ -1,16 +1,18 @@
 """A training's history: what the probe saw, what the script logged, and a file that it wrote."""
 
+import contextlib
 import glob
 import os
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from instep.errors import InputError
 from instep.histories.folders import natural_order
-from instep.histories.frame import one_run
+from instep.histories.frame import one_run, rows_by_name
 from instep.histories.read import read_history
 from instep.records.setups import Training
 from instep.records.trace import RankTrace
@@ -79,9 +81,21 @@ def written_history(training: Training, path: str | None, pattern: str | None) -
         # A file that the script only opened or moved is a copy of the user's, and has kept its time.
         began = training.files.plan.stat().st_mtime_ns
         if found := sorted((match for match in matches if match.stat().st_mtime_ns >= began), key=natural_order):
-            return one_run(read_history(found[-1], pattern=pattern), how="a narrower history path")
+            history = read_history(found[-1], pattern=pattern)
+            return one_run(history, _appended_run(history, asked, pattern), how="a history path that holds one")
     stale = " (one from before is there, and was not read)" if asked.exists() else ""
     raise InputError(f"The training wrote no history at {path}{stale}. {_what_it_wrote(training)}")
+
+
+def _appended_run(history: pd.DataFrame, original: Path, pattern: str | None) -> str | None:
+    """The one run that a training added to the user's own file, if that is what it did."""
+    runs = list(rows_by_name(history["run"]))
+    if len(runs) > 1 and original.exists():
+        with contextlib.suppress(InputError):
+            before = read_history(original, pattern=pattern)
+            if np.array_equal(before["value"], history["value"][history["run"] != runs[-1]], equal_nan=True):
+                return runs[-1]
+    return None
 
 
 def _printed(training: Training, pattern: str | None) -> pd.DataFrame:
@@ -90,7 +104,7 @@ def _printed(training: Training, pattern: str | None) -> pd.DataFrame:
     for rank in range(training.setup.ranks):
         try:
             with training.printed(rank) as log:
-                return one_run(read_history(log, pattern=pattern))
+                return one_run(read_history(log, pattern=pattern), how="a pattern that matches one")
         except InputError as error:
             problems.append(error)
     raise problems[0]

@@ -7,8 +7,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from instep.histories.frame import rows_by_name
 from instep.histories.nvidia import cells_of
-from instep.histories.tracks import Track, tracks_of
+from instep.histories.tracks import Track, each_track
 from instep.records.numbers import counted, short, step_number
 from instep.render.words import printable
 
@@ -16,14 +17,14 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def overview(frame: pd.DataFrame) -> str:
-    runs = list(frame.groupby("run", sort=False))
-    size = f"{counted(len(frame), 'value')} of {counted(frame['metric'].nunique(), 'metric')}"
+    runs = [(name, frame.iloc[rows]) for name, rows in rows_by_name(frame["run"]).items()]
+    size = f"{counted(len(frame), 'value')} of {counted(len(frame['metric'].unique()), 'metric')}"
     lines = [f"{frame.attrs['path']}: {frame.attrs['format']}, with {size}."]
     for name, run in runs:
         if len(runs) > 1:
             lines += ["", f"Run {name}{' (the one that is judged)' * (name == frame.attrs['latest'])}"]
         lines += _metrics(run)
-    return "\n".join([*lines, *frame.attrs["notes"]])
+    return "\n".join([*lines, *frame.attrs["notes"], *frame.attrs.get("doubts", {}).values()])
 
 
 def _metrics(run: pd.DataFrame) -> list[str]:
@@ -31,7 +32,7 @@ def _metrics(run: pd.DataFrame) -> list[str]:
         rows = [(cell.metric, str(cell.gpus), str(cell.batch_size), short(value)) for cell, value in cells.items()]
         return aligned([("metric", "GPUs", "batch", "value"), *rows])
     header = ("metric", "values", "steps", "first", "last", "least", "most", "")
-    return aligned([header, *(_row(metric, track) for metric, track in tracks_of([run]).items())])
+    return aligned([header, *(_row(metric, track) for metric, track in each_track(run))])
 
 
 def _row(metric: str, track: Track) -> Sequence[str]:
@@ -57,7 +58,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def as_csv(frame: pd.DataFrame) -> bytes:
+def as_csv(frame: pd.DataFrame, *, header: bool = True) -> bytes:
     """NaN is written out as a value, and left empty as an epoch."""
     columns, quoted = {}, False
     for name in frame.columns:
@@ -72,4 +73,4 @@ def as_csv(frame: pd.DataFrame) -> bytes:
     written = pa.BufferOutputStream()
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
     pyarrow.csv.write_csv(pa.table(columns), written, options)
-    return ",".join(frame.columns).encode() + b"\n" + bytes(written.getvalue())
+    return (",".join(frame.columns).encode() + b"\n") * header + bytes(written.getvalue())

@@ -11,6 +11,7 @@ from instep.errors import InputError
 from instep.gates.limits import ALL, Tolerance
 from instep.gates.parity import check_parity
 from instep.histories.frame import COLUMNS, UNNAMED, Unreadable, one_run
+from instep.histories.phases import in_every_phase
 from instep.histories.read import read_history
 from instep.histories.records import from_records
 from instep.histories.tracks import Counterpart, Tracks, tracks_of
@@ -42,6 +43,7 @@ def assert_histories_close(
     names = [metrics] if isinstance(metrics, str) else [ALL] if metrics is None else list(metrics)
     if metrics is None and list(ours) == list(theirs) == [UNNAMED]:
         names = [UNNAMED]
+    names = in_every_phase(names, [*ours, *theirs])
     check = check_parity(dict.fromkeys(names, tolerance), {"reference": Counterpart("reference", theirs, ours)})
     if check.verdict != Verdict.PASS:
         raise AssertionError(f"The histories are not close.\n{as_text(Result(checks=[check]))}")
@@ -57,7 +59,7 @@ def _tracks(history: Any, side: str) -> Tracks:
         except (Unreadable, TypeError, ValueError) as error:
             raise InputError(f"Can't take `{side}` for a history: {error}.") from None
     frame = history.reindex(columns=COLUMNS)
-    return tracks_of([one_run(frame, how="a filter on the column `run`") if frame["run"].nunique() > 1 else frame])
+    return tracks_of([one_run(frame, how="a filter on the column `run`") if frame["run"].notna().any() else frame])
 
 
 def _records(history: Any) -> list[dict[str, Any]]:
