@@ -7,8 +7,9 @@ from pathlib import Path
 
 from instep.errors import InputError
 from instep.records.folders import write_whole
+from instep.records.privacy import keep_private, make_private_folder
 from instep.records.results import Result
-from instep.records.store import RunFolder, runs_folder, suite_folder
+from instep.records.store import RunFolder, home, runs_folder, suite_folder
 from instep.runs.owners import Owner
 
 _RUN_ID = "[0-9]*-*-*"
@@ -19,7 +20,8 @@ def create_run(owner: Owner | str, mark: str = "") -> RunFolder:
     run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{mark or secrets.token_hex(3)}"
     run = RunFolder(suite_folder(owner if isinstance(owner, str) else owner.name) / run_id)
     try:
-        run.root.mkdir(parents=True)
+        keep_private(home())
+        make_private_folder(run.root)
         if isinstance(owner, Owner):
             owner.write(run.owner)
     except OSError as error:

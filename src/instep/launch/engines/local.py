@@ -14,6 +14,7 @@ from instep.launch.engines import hardware
 from instep.launch.engines.base import JobSpec, Slot
 from instep.launch.tied import TiedProcess
 from instep.records import store
+from instep.records.privacy import keep_private
 from instep.records.setups import Devices
 
 # The same for every user and whatever TMPDIR says, as they all share the GPUs.
@@ -84,7 +85,7 @@ class LocalEngine:
             )
         threads = max(1, hardware.cores() // ranks)
         with contextlib.ExitStack() as held:
-            store.home().mkdir(parents=True, exist_ok=True)
+            keep_private(store.home())
             while not _lock(held, store.home() / "machine.lock", shared=not alone):
                 self._queue()
             if len(gpus) < ranks:
@@ -114,8 +115,9 @@ def _take_gpus(
 
 def _lock(held: contextlib.ExitStack, path: Path, *, shared: bool = False) -> bool:
     """The kernel releases such a lock when its holder dies."""
+    mode = 0o644 if path.parent == _GPU_LOCKS else 0o600
     # Opening another user's file in /tmp is refused if O_CREAT is given.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | (0 if path.exists() else os.O_CREAT), 0o644)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | (0 if path.exists() else os.O_CREAT), mode)
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
