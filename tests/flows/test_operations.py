@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,8 @@ import httpx
 import psutil
 import pytest
 from suite_kit import gone, processes_with, quick, until, write_suite
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 ZONE = "Asia/Kolkata"
 SECRET = "hunter2-hunter2"
@@ -37,7 +40,9 @@ class Team:
         self.suite = write_suite(folder / "project", quick("nightly", 1), top=top)
         self.process, self.ui = stack.enter_context(self.up("--port", "0"))
         self.env["PREFECT_API_URL"] = f"{self.ui}/api"
+        self.password = (folder / "home/server-password").read_text().strip()
         self.client = stack.enter_context(httpx.Client(base_url=f"{self.ui}/api", timeout=120, trust_env=False))
+        self.client.auth = tuple(self.password.split(":"))
         self.save_block("secret", "token", value=SECRET)
         url = stack.enter_context(self.listener())
         self.save_block("custom-webhook", "team", name="team", url=url, json_data={"text": "{{body}}"})
@@ -47,7 +52,8 @@ class Team:
         command = [sys.executable, "-m", "instep", "up", *options]
         with subprocess.Popen(command, cwd=self.suite.parent, env=self.env, stdout=subprocess.PIPE, text=True) as up:
             try:
-                yield up, up.stdout.readline().removeprefix("UI: ").strip()
+                self.told = [up.stdout.readline().strip() for _ in range(5)]
+                yield up, self.told[0].removeprefix("UI: ")
             finally:
                 up.terminate()
 
@@ -105,7 +111,8 @@ class Team:
 
     def prefect(self, *arguments, cwd=None):
         command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", *arguments]
-        return subprocess.run(command, env=self.env, cwd=cwd, timeout=600).returncode
+        env = self.env | {"PREFECT_API_AUTH_STRING": self.password}
+        return subprocess.run(command, env=env, cwd=cwd, timeout=600).returncode
 
     def stuck_run(self, folder):
         """A run that has finished one case and hangs in the next: its id, its process and its trainings."""
@@ -143,10 +150,60 @@ def test_the_server_listens_on_loopback_alone_and_the_deployments_have_a_form(te
 
 
 @pytest.mark.slow
+def test_without_the_password_only_the_health_checks_answer(team):
+    paths = team.get("/openapi.json")["paths"]
+    routes = [(method, re.sub("{.*?}", "x", path)) for path in paths for method in paths[path]]
+    with httpx.Client(base_url=f"{team.ui}/api", trust_env=False) as guest:
+        assert {path for method, path in routes if guest.request(method, path).status_code != 401} == {
+            "/health",
+            "/ready",
+        }
+        assert guest.post("/flows/filter", auth=("instep", "wrong")).status_code == 401
+    assert len(routes) > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path",
+    ["events/in", "events/out", "logs/out", "task_runs/subscriptions/scheduled", "work_pools/instep/workers/connect"],
+)
+def test_a_websocket_takes_the_password_alone(team, path):
+    def greeting(token):
+        with connect(f"ws{team.ui[4:]}/api/{path}", subprotocols=["prefect"], proxy=None, open_timeout=120) as socket:
+            socket.send(json.dumps({"type": "auth", "token": token}))
+            return json.loads(socket.recv())["type"]
+
+    assert greeting(team.password) == "auth_success"
+    with pytest.raises(ConnectionClosed):
+        greeting(None)
+
+
+@pytest.mark.slow
+def test_the_owner_joins_with_no_password_and_it_reaches_no_training_command_line_or_file(team, tmp_path):
+    suite = write_suite(tmp_path, quick("curious", 1))
+    script = tmp_path / "quick.py"
+    script.write_text(f"import os; open('environment', 'w').write(str(os.environ))\n{script.read_text()}")
+    env = team.env | {"PREFECT_API_URL": team.env["PREFECT_API_URL"].replace("127.0.0.1", "localhost")}
+    subprocess.run([sys.executable, "-m", "instep", "run", suite], env=env, check=True)
+    assert team.ending(team.start(suite)) == "Completed"
+
+    assert len(list(team.folder.glob("home/**/environment"))) == 2
+    files = [path for name in ("home", "prefect") for path in (team.folder / name).rglob("*") if path.is_file()]
+    holding = [path for path in files if team.password.encode() in path.read_bytes()]
+    assert holding == [team.folder / "home/server-password"]
+    assert {path.stat().st_mode & 0o777 for path in (*holding, *team.folder.glob("prefect/prefect.db*"))} == {0o600}
+    services = psutil.Process(team.process.pid).children()
+    lines = [each.cmdline() for service in services for each in (service, *service.children())]
+    assert team.password not in str([lines, team.told])
+
+
+@pytest.mark.slow
 def test_a_deployment_run_exits_0_only_on_a_pass(team, tmp_path):
     def watch(score):
         suite = write_suite(tmp_path, quick("watched", score))
-        return team.prefect("deployment", "run", "validate/on-demand", "-p", f"suite={suite}", "--watch")
+        as_told = next(line for line in team.told if "deployment run" in line)
+        env = team.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        return subprocess.run(["sh", "-c", f'{as_told} -p suite="$0"', suite], env=env, timeout=600).returncode
 
     assert (watch(0.95), watch(0.5)) == (0, 1)
 
@@ -178,6 +235,8 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
         page.route(lambda url: not url.startswith(team.ui), lambda route: route.abort())
         page.set_default_timeout(180_000)
         page.goto(f"{team.ui}/v2/runs/flow-run/{run}")
+        page.locator("input[type=password]").fill(team.password)
+        page.get_by_role("button", name="Login").click()
         page.get_by_role("tablist").get_by_text("Artifacts").click()
         expect(page.get_by_text("FAIL: flaky").first).to_be_visible(timeout=180_000)
         page.get_by_text("FAIL: flaky").first.click()

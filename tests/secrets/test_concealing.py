@@ -83,7 +83,9 @@ def test_variables_of_the_case_and_of_the_shell_count_by_name_and_by_shape(monke
     monkeypatch.setenv("HF_TOKEN", "from-the-shell")
     monkeypatch.setenv("DATABASE_URL", "postgres://me:p%40ssw0rd@db.invalid")
     monkeypatch.setenv("USE_TOKEN", "1")
-    concealer = Concealer.of(env={"MY_TOKEN": "hunter2", "MODE": "training"}, known={"ANY": "from-a-block", "N": "1"})
+    concealer = Concealer.of(
+        env={"MY_TOKEN": "hunter2", "MODE": "training"}, known=[("ANY", "from-a-block"), ("N", "1")]
+    )
     text = "from-the-shell p@ssw0rd hunter2 from-a-block training 1"
     assert concealer.text(text) == "*** *** *** *** training 1"
 

@@ -8,6 +8,8 @@ import pytest
 from instep.cases.attempts import Site, run_case
 from instep.cli import main
 from instep.errors import InputError
+from instep.launch.engines.local import LocalEngine
+from instep.launch.training import Runner
 from instep.records.store import CaseFolder
 from instep.suite.load import load_suite
 
@@ -108,3 +110,28 @@ def test_wrong_usage_is_told_without_its_secret(capsys):
         main(["run", "suite.yaml", "--api-key", "LEAKED111aaa"])
     told = capsys.readouterr().err
     assert "API_KEY=*** was not found" in told and "--api-key ***" in told and "LEAKED" not in told
+
+
+def test_init_writes_variables_in_place_of_secrets_and_a_run_fills_them_in(tmp_path, instep_home, monkeypatch, capsys):
+    arguments = [*ARGS, "--hub", "LEAKED333ccc", "--split", "test", "--password", "test"]
+    assert main(["init", "train.py", *arguments]) == 0
+    assert "LEAKED" not in (tmp_path / "suite.yaml").read_text() + "".join(capsys.readouterr())
+    assert main(["run", "--list", "suite.yaml"]) == 2
+    assert "{secret:API_KEY} has no value. Export API_KEY" in capsys.readouterr().err
+
+    for name, value in {"API_KEY": "LEAKED111aaa", "PASSWORD": "LEAKED222bbb", "PASSWORD_2": "test"}.items():
+        monkeypatch.setenv(name, value)
+    [case] = load_suite("suite.yaml").cases
+    assert case.candidate.args[-6:] == ("--hub", "{secret:SHELL_TOKEN}", *arguments[-4:-1], "{secret:PASSWORD_2}")
+    with LocalEngine().provision(2, cpu=True) as allocation:
+        training = Runner(allocation, CaseFolder(instep_home / "case")).train("candidate", case.reference)
+    with training.printed(0) as log:
+        assert str(arguments) in log.read_text()
+    assert not leaking(instep_home)
+
+
+def test_a_token_that_a_slurm_set_up_line_exports_is_known_to_each_case(tmp_path):
+    engine = "engine: {kind: slurm, setup: ['export WANDB_API_KEY=LEAKED111aaa']}"
+    (tmp_path / "suite.yaml").write_text(f"{engine}\ncases: [{{script: train.py, checks: [steps]}}]")
+    [case] = load_suite("suite.yaml").cases
+    assert [side.concealer.text("401 for LEAKED111aaa") for side in case.sides] == ["401 for ***"] * 2

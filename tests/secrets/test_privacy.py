@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from instep.records.store import RunFolder
+from instep.runs.store import create_run
 
 OLD_RUN = "runs/nightly/20250101-020000-abc123"
 
@@ -37,7 +37,7 @@ def home_with(folder, monkeypatch, *files):
 @pytest.mark.parametrize("earlier", [[], [f"{OLD_RUN}/result.json", "logs/server.log", "machine.lock"]])
 def test_a_home_that_is_new_or_all_insteps_is_closed(tmp_path, monkeypatch, earlier):
     home = home_with(tmp_path / "deep/home", monkeypatch, *earlier)
-    assert RunFolder.create("check").root.stat().st_mode & 0o777 == 0o700
+    assert create_run("check").root.stat().st_mode & 0o777 == 0o700
     assert open_to_others(home) == []
 
 
@@ -45,6 +45,6 @@ def test_in_a_folder_with_other_things_only_insteps_are_closed(tmp_path, monkeyp
     theirs = ["train.py", "runs/experiment/events.out", "logs/train.log"]
     ours = [f"{OLD_RUN}/result.json", "runs/nightly/trends.html", "logs/worker.log", "accept.lock"]
     home = home_with(tmp_path / "project", monkeypatch, *theirs, *ours)
-    RunFolder.create("check")
+    create_run("check")
     left = {path.relative_to(home).as_posix() for path in open_to_others(home)}
     assert left == {".", "runs", "runs/experiment", "logs", *theirs}

@@ -31,7 +31,12 @@ MAX_SIDE_BY_SIDE = 8
 def ready_suite(suite: str, cases: Sequence[str] = ()) -> Suite:
     """The suite's chosen cases, or an InputError that names all of them that can't start."""
     chosen = load_suite(suite).only(cases)
-    problems = []
+    problems = [
+        f"Case {case.name}: {{secret:{name}}} has no value. Export {name}, or name its Secret block under `secrets`."
+        for case in chosen.cases
+        for name in dict.fromkeys(name for side in case.sides for name in side.wanted_secrets)
+        if name not in case.secrets and name not in os.environ
+    ]
     for case in chosen.cases:
         try:
             check_ready(case)

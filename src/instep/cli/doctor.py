@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
                 print("", printable(python or sys.executable), *(f"  {printable(line)}" for line in lines), sep="\n")
                 verdict = Verdict.INCONCLUSIVE if preflight.NO_FRAMEWORK in lines else verdict
     except MachineError as error:
-        print("", *map(printable, f"ERROR  {error}".splitlines()), sep="\n")
+        print("", *map(printable, sides[0].concealer.text(f"ERROR  {error}").splitlines()), sep="\n")
         return Verdict.ERROR.exit_code  # the folder stays, for its logs
     shutil.rmtree(folder.root, ignore_errors=True)
     advice = "Ready." if verdict is Verdict.PASS else "Install instep[torch] or instep[keras], or name --python."

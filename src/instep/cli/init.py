@@ -1,14 +1,18 @@
 """instep init SCRIPT [ARGS...]"""
 
 import argparse
+import itertools
 import json
 import os
 import re
 import shlex
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 from instep.errors import InputError
 from instep.launch.environment import check_startable
+from instep.records.secret_rules import is_plain, is_secret
 from instep.records.setups import Setup
 from instep.runs.destinations import Destinations
 from instep.runs.output_kinds import NEW
@@ -46,6 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     setup = _setup(options)
     check_startable(setup)
+    setup, variables = _without_secrets(setup)
     destinations = Destinations({"--output": (options.output, NEW)}, inputs=[setup.script])
     path, streamed = destinations["--output"].path, destinations["--output"].is_stream
     folder = str(setup.cwd) if streamed else os.path.abspath(path.parent)
@@ -61,7 +66,26 @@ def run(options: argparse.Namespace) -> int:
     destinations.write({"--output": text})
     if not streamed:
         print(f"Wrote {path}. Run it with: instep run {shlex.quote(str(path))}")
+    for variable in variables:
+        source = "It is set in this shell" if variable in os.environ else "Export it first"
+        print(f"{{secret:{variable}}} stands for a secret, filled in from {variable}. {source}.", file=sys.stderr)
     return 0
+
+
+def _without_secrets(setup: Setup) -> tuple[Setup, list[str]]:
+    """A suite gets committed, so each secret gives way to a variable: the one that holds it, or a new one."""
+    words, variables = [*setup.command, *setup.args], []
+    exported = {value: name for name, value in os.environ.items() if is_secret(name, value) and name.isidentifier()}
+    for name, value in sorted(setup.concealer.found, key=lambda secret: -len(secret[1])):
+        stem = re.sub(r"[^A-Z0-9]+", "_", name.upper()).strip("_")
+        names = (f"{stem}_{number}" if number > 1 else stem for number in itertools.count(1))
+        variable = exported.get(value) or next(each for each in names if each not in (*os.environ, *variables))
+        after_name = rf"{re.escape(name)}[\\'\" \0=:]+|:(?={re.escape(value)}@)" if is_plain(value) else ""
+        line, count = re.subn(rf"({after_name}){re.escape(value)}", rf"\1{{secret:{variable}}}", "\0".join(words))
+        if count:
+            words, variables = line.split("\0"), [*variables, variable]
+    split = len(setup.command)
+    return replace(setup, command=tuple(words[:split]), args=tuple(words[split:])), variables
 
 
 def _setup(options: argparse.Namespace) -> Setup:

@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 import time
 
 from instep.errors import InputError, MachineError
+from instep.records.secrets import conceal_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--port must be from 0 to 65535, not {options.port}.")
     suite = ready_suite(options.suite or ("suite.yaml" if os.path.isfile("suite.yaml") else "demo"))
 
-    from instep.server import services
+    from instep.server import password, services
 
     # isort: split
     from httpx import HTTPError
@@ -42,19 +44,36 @@ def run(options: argparse.Namespace) -> int:
             with services.worker(options.pool) as worker:
                 settings, schedule = get_current_settings(), suite.settings.schedule
                 address = str(settings.api.url).removesuffix("/api") if server else settings.ui_url
+                url = conceal_text(str(settings.api.url))
+                own = password.own_server(str(settings.api.url))
+                advice, login = _how_to_log_in(own.password) if own else ([], "")
                 print(
-                    f"UI: {address}",
+                    f"UI: {conceal_text(str(address))}",
+                    *advice,
                     f'validate/nightly runs {suite.path} at "{schedule.cron}" ({schedule.timezone}). To run it now:',
-                    f"  PREFECT_API_URL={settings.api.url} prefect deployment run validate/on-demand --watch",
+                    f"  PREFECT_API_URL={url} {login}prefect deployment run validate/on-demand --watch",
                     f"The worker's log is {worker.log}. Ctrl-C stops {'everything' if server else 'the worker'}.",
                     sep="\n",
                     flush=True,
                 )
                 while True:
-                    for service in filter(None, (server, worker)):
+                    for service in filter(None, (server or own, worker)):
                         service.verify()
                     time.sleep(0.5)
     except (HTTPError, PrefectException, ValidationError) as error:
         raise MachineError(f"Prefect refused the deployments: {error}") from None
     except KeyboardInterrupt:
         return 0
+
+
+def _how_to_log_in(secret: str) -> tuple[list[str], str]:
+    """Lines of advice, and what goes before a `prefect` command. Neither holds the password: output gets logged."""
+    from instep.server import password
+
+    if secret == password.chosen_password():
+        variable = password.CLIENT_VARIABLE
+        return [f"It asks for the password in your Prefect settings. The prefect command reads it from {variable}."], ""
+    show = f"cat {shlex.quote(str(password.password_file()))}"
+    return [f"It asks for a password. Paste the whole line that this prints: {show}"], (
+        f'{password.CLIENT_VARIABLE}="$({show})" '
+    )

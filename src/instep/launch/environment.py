@@ -11,6 +11,7 @@ from instep.launch.engines.base import Allocation, Process
 from instep.probe import boot
 from instep.probe.sandbox.commands import guards
 from instep.records.plan import PLAN_VARIABLE, Plan
+from instep.records.secret_rules import SERVER_PASSWORDS
 from instep.records.setups import Setup
 
 
@@ -39,13 +40,15 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
     port = allocation.free_port(slots[0].node)
     fields = {"{ranks}": str(setup.ranks), "{port}": str(port), "{output}": str(plan.files.output)}
     fields["{seed}"] = str(setup.seed)
+    fields |= {f"{{secret:{name}}}": value for name, value in setup.filled_secrets.items()}
 
     def fill(text: str) -> str:
         for placeholder, value in fields.items():
             text = text.replace(placeholder, value)
         return text
 
-    own = {**{name: fill(value) for name, value in setup.env.items()}, **setup.secrets}
+    own = {name: "" for name in SERVER_PASSWORDS if name in os.environ}
+    own |= {name: fill(value) for name, value in setup.env.items()} | setup.secrets
     inherited_path = own.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     probe = {
         PLAN_VARIABLE: str(plan.files.plan),

@@ -7,11 +7,16 @@ from itertools import pairwise
 
 Named = tuple[str, str]  # a secret's name, which may be empty, and its value
 
-_URL_PASSWORD = r"://[^\s/:@'\"]*:(?P<password>(?!\d+/|\$[{(A-Z]|\{env:)[^\s/'\"]+)@"
+# These let one run programs as the user, so no training inherits them.
+SERVER_PASSWORDS = ("PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
+# Stands for a variable's value in a command or an argument, so that a suite file needn't hold it.
+PLACEHOLDER = re.compile(r"\{secret:(\w+)\}")
+
+_URL_PASSWORD = r"://[^\s/:@'\"]*:(?P<password>(?!\d+/|\$[{(A-Z]|\{secret:)[^\s/'\"]+)@"
 _ISSUED = (
     r"hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|wandb_v1_\w{30,}"
     r"|sk-(?=[\w-]*[A-Za-z0-9]{20})[\w-]{32,}|xox[abeprs]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}"
-    r"|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"
+    r"|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}|instep:[0-9a-f]{48}"
 )
 # What is a secret wherever it stands, even if the script read it from a file. The group that matches is the secret.
 SHAPES = [
@@ -31,7 +36,8 @@ _COMMAND_SHAPES = [
 
 # NAME=VALUE, NAME: VALUE and --NAME VALUE, as shells, JSON and YAML spell them. A lookahead, as one may hold another.
 _SETTING = re.compile(
-    r"""(?<![\w.-])(?=(?:(?P<name>[\w.-]+)\\?["']?[ \t]*[=:][ \t]*|(?P<option>--?\w[\w.-]*)["']?[,\s\\]+(?:- )?)"""
+    r"""(?<![\w.-])(?!(?<=\{)secret:\w+\})"""
+    r"""(?=(?:(?P<name>[\w.-]+)\\?["']?[ \t]*[=:][ \t]*|(?P<option>--?\w[\w.-]*)["']?[,\s\\]+(?:- )?)"""
     r"""(?:\\?"(?P<double>[^"\n]*?)\\?"|'(?P<single>[^'\n]*)'|["']?(?P<bare>(?:(?!,[\s-]|,[\w.-]+[=:])[^\s"';&|])+)))"""
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")

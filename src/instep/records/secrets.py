@@ -40,12 +40,10 @@ class Concealer:
         ]
 
     @classmethod
-    def of(
-        cls, words: Sequence[str] = (), env: Mapping[str, str] | None = None, known: Mapping[str, str] | None = None
-    ) -> Self:
+    def of(cls, words: Sequence[str] = (), env: Mapping[str, str] | None = None, known: Iterable[Named] = ()) -> Self:
         """For the secrets in a program's arguments, its variables and this process's, and for those `known` as such."""
         found = [*secret_rules.in_settings(words, env or {}), *_inherited(tuple(os.environ.items()))]
-        for name, value in (known or {}).items():
+        for name, value in known:
             found += [(name, value), *secret_rules.in_text(value)]
         return cls(found)
 

@@ -1,6 +1,7 @@
 """What to train, and how a training ended."""
 
 import gzip
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Literal
 from instep.errors import InputError
 from instep.records.folders import TrainingFolder
 from instep.records.guarding import GuardChoice, chosen_guard
+from instep.records.secret_rules import PLACEHOLDER, Named
 from instep.records.secrets import Concealer
 from instep.records.trace import RankTrace
 
@@ -30,6 +32,7 @@ class Setup:
     python: str | None = None  # None: the interpreter that runs instep
     env: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # more variables, which are never stored
+    engine_secrets: tuple[Named, ...] = field(default=(), repr=False)  # those in Slurm's set-up lines
     seed: int = 0
     timeout: float | None = None  # seconds
     max_steps: int | None = None
@@ -38,8 +41,19 @@ class Setup:
     match_batch: bool = True  # for a reference: False if its own arguments set its batch
 
     @property
+    def wanted_secrets(self) -> list[str]:
+        """The variables that it names as `{secret:NAME}`."""
+        return PLACEHOLDER.findall(" ".join((*self.command, *self.args, *self.env.values())))
+
+    @property
+    def filled_secrets(self) -> dict[str, str]:
+        values = {**os.environ, **self.secrets}
+        return {name: values[name] for name in self.wanted_secrets if name in values}
+
+    @property
     def concealer(self) -> Concealer:
-        return Concealer.of((*self.command, *self.args), self.env, self.secrets)
+        known = [*self.secrets.items(), *self.filled_secrets.items(), *self.engine_secrets]
+        return Concealer.of((*self.command, *self.args), self.env, known)
 
     @property
     def title(self) -> str:

@@ -1,11 +1,12 @@
 """Prefect's server and worker as child processes that can't outlive instep."""
 
 import os
+import re
 import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,14 +15,15 @@ import httpx
 import psutil
 from filelock import FileLock
 from prefect.client.orchestration import get_client
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
 from instep.errors import InputError, MachineError
 from instep.launch.tied import TiedProcess
 from instep.records import store
-from instep.server import lifeline
+from instep.records.privacy import close_to_others, keep_private, make_private_folder
+from instep.server import lifeline, password
+from instep.server.password import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
 STOP_SECONDS = 20
 
@@ -41,9 +43,11 @@ class Service:
 @contextmanager
 def _service(name: str, arguments: list[str], env: dict[str, str]) -> Iterator[Service]:
     log = store.service_log(name)
-    log.parent.mkdir(parents=True, exist_ok=True)
+    keep_private(store.home())
+    make_private_folder(log.parent)
     if log.exists() and log.stat().st_size > 10_000_000:
         log.replace(log.with_suffix(".old"))
+    log.touch(mode=0o600)
     # -P: a file in the user's folder must not be taken for one of the service's modules.
     command = [sys.executable, "-P", "-m", *arguments]
     with log.open("ab") as output:
@@ -62,13 +66,17 @@ def connected(*, lasting: bool = False, port: int = 0) -> Iterator[Service | Non
     """
     settings = get_current_settings()
     if settings.api.url:
-        _greet(settings.api.url)
-        yield None
+        own = password.own_server(settings.api.url)
+        with _logged_in(own.port, own.password) if own else nullcontext():
+            _greet(settings.api.url)
+            yield None
         return
     port = _free(port)
-    url = f"http://{LOOPBACK}:{port}/api"
+    url, secret = password.api_url(port), password.chosen_password() or password.stored_password()
     env = {
         "PREFECT_API_URL": url,
+        password.SERVER_VARIABLE: secret,
+        password.CLIENT_VARIABLE: secret,  # the server's automations call it too
         # By default any page that is open in the user's browser could call the server, and so start programs.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"http://{LOOPBACK}:{port},http://localhost:{port}",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -78,20 +86,41 @@ def connected(*, lasting: bool = False, port: int = 0) -> Iterator[Service | Non
     else:
         env |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
     uvicorn = ["uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
-    settings.home.mkdir(parents=True, exist_ok=True)
+    make_private_folder(settings.home)
+    _close_database()
     with ExitStack() as stack:
         with FileLock(settings.home / "instep-start.lock"):  # two first starts would race on the database's migration
             server = stack.enter_context(_service("server", [*uvicorn, "--host", LOOPBACK, "--port", str(port)], env))
-            _await_health(server, url)
-        for name in ("no_proxy", "NO_PROXY"):
-            os.environ[name] = ",".join(filter(None, [os.environ.get(name) or os.environ.get("NO_PROXY"), LOOPBACK]))
-        stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
-        yield server
+            _await_health(server, port)
+        with _logged_in(port, secret):
+            yield server
+
+
+@contextmanager
+def _logged_in(port: int, secret: str) -> Iterator[None]:
+    """The password goes into Prefect's settings, and not into the environment that trainings inherit."""
+    for name in ("no_proxy", "NO_PROXY"):
+        os.environ[name] = ",".join(filter(None, [os.environ.get(name) or os.environ.get("NO_PROXY"), LOOPBACK]))
+    with temporary_settings({PREFECT_API_URL: password.api_url(port), PREFECT_API_AUTH_STRING: secret}):
+        yield
+
+
+def _close_database() -> None:
+    """It holds the runs' logs and the key to the Secret blocks. SQLite gives its side files the main one's mode."""
+    url = get_current_settings().server.database.connection_url
+    if url and (found := re.fullmatch(r"sqlite[\w+]*:///(?!file:|:memory:)([^?]+).*", url.get_secret_value())):
+        with suppress(OSError):  # the server says what is wrong with it
+            Path(found[1]).touch(mode=0o600, exist_ok=False)
+        for suffix in ("", "-wal", "-shm", "-journal"):
+            close_to_others(Path(found[1] + suffix))
 
 
 @contextmanager
 def worker(pool: str) -> Iterator[Service]:
-    env = {"PREFECT_API_URL": str(get_current_settings().api.url)}
+    api = get_current_settings().api
+    env = {"PREFECT_API_URL": str(api.url)}
+    if api.auth_string:
+        env[password.CLIENT_VARIABLE] = api.auth_string.get_secret_value()
     arguments = ["prefect", "--no-prompt", "worker", "start", "--pool", pool, "--type", "process"]
     with _service("worker", arguments, env) as service:
         try:
@@ -123,16 +152,17 @@ def _free(port: int) -> int:
         return int(listener.getsockname()[1])
 
 
-def _await_health(server: Service, url: str) -> None:
+def _await_health(server: Service, port: int) -> None:
     deadline = time.monotonic() + START_SECONDS
     with httpx.Client(trust_env=False) as client:
         while time.monotonic() < deadline:
             server.verify()
-            try:
-                client.get(f"{url}/health").raise_for_status()
-                return
-            except httpx.HTTPError:
-                time.sleep(0.1)
+            with suppress(httpx.HTTPError, psutil.NoSuchProcess):
+                # Another program may have taken the port meanwhile, and must not be given the password.
+                if any(password.listening(psutil.Process(server.process.pid).children(recursive=True), port)):
+                    client.get(f"{password.api_url(port)}/health").raise_for_status()
+                    return
+            time.sleep(0.1)
     raise MachineError(f"Prefect's server did not answer within {START_SECONDS} s. See {server.log}.")
 
 
@@ -142,6 +172,12 @@ def _greet(url: str) -> None:
             client.read_flows(limit=1)
     except Exception as error:
         address = urlsplit(url).netloc.rpartition("@")[2] or url
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == httpx.codes.UNAUTHORIZED:
+            raise MachineError(
+                f"The Prefect server at {address} wants a password, and was given none or a wrong one. Set "
+                f"{password.CLIENT_VARIABLE} to it. instep sends its own only to a server that you started on this "
+                "machine with the same INSTEP_HOME."
+            ) from None
         raise MachineError(
             f"The Prefect server at {address} can't be used ({type(error).__name__}). Start it and check "
             "PREFECT_API_URL and its credentials, or unset that to run without a server."

@@ -102,4 +102,17 @@ def _load(path: Path) -> Suite:
         except InputError as error:
             raise InputError(document.located(("cases", index), str(error))) from None
     name = settings.name or (path.parent.name if path.name == FILE_NAME else path.stem)
-    return Suite(name, path, settings, list(cases.values()))
+    return Suite(name, path, settings, _knowing_engine(list(cases.values()), settings))
+
+
+def _knowing_engine(cases: list[Case], settings: SuiteFile) -> list[Case]:
+    """A token that a set-up line exports reaches the trainings too."""
+    found = tuple(in_text("\n".join(settings.engine.setup))) if settings.engine.kind == "slurm" else ()
+    return [
+        replace(
+            case,
+            candidate=replace(case.candidate, engine_secrets=found),
+            reference=case.reference and replace(case.reference, engine_secrets=found),
+        )
+        for case in cases
+    ]

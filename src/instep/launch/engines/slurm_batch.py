@@ -1,6 +1,7 @@
 """One batch job: submitting it, asking Slurm about it, and making sure that it never outlives instep."""
 
 import contextlib
+import os
 import re
 import secrets
 import shlex
@@ -19,6 +20,8 @@ from instep.errors import MachineError
 from instep.launch.engines import slurm_node
 from instep.launch.engines.slurm_options import SlurmOptions
 from instep.records import store
+from instep.records.privacy import make_private_folder
+from instep.records.secret_rules import SERVER_PASSWORDS
 
 _ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "RESIZING", "UNKNOWN")
 _WORTH_ANOTHER_TRY = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED")
@@ -97,7 +100,9 @@ def submitted(options: SlurmOptions, ranks_by_node: list[int], *, gpus: bool) ->
             raise MachineError(f"The engine is slurm, but {program} is not on PATH. Run instep where you submit jobs.")
     name = f"instep-{secrets.token_hex(6)}"
     folder = store.slurm_folder(name)
-    folder.mkdir(parents=True, mode=0o700)
+    make_private_folder(folder)
+    for variable in SERVER_PASSWORDS:  # sbatch would store them with the job. Prefect has read them by now
+        os.environ.pop(variable, None)
     watchdog = subprocess.Popen(
         ["sh", "-c", _WATCHDOG, "instep-watchdog", name, str(folder)],
         stdin=subprocess.PIPE,
