@@ -69,6 +69,10 @@ def test_a_secret_in_arguments_is_concealed_there_and_in_what_the_script_prints(
         "wandb.api_key=${oc.env:KEY}",
         "tcp://127.0.0.1:29500",
         "ssh://git@example.invalid:22/a@b",
+        "KEY=val/top1_acc5",
+        "--cache-key|resnet50v2imagenet1k",
+        "--job|task-0123456789abcdef0123456789abcdef",
+        "docker://ubuntu:22.04@sha256:0123",
         "--revision|0123456789abcdef0123456789abcdef01234567",
     ],
 )
@@ -77,6 +81,12 @@ def test_ordinary_values_stay(line):
     concealer = Concealer.of(words)
     assert concealer.words(words) == words
     assert concealer.text(" ".join(words)) == " ".join(words)
+
+
+@pytest.mark.parametrize("value", ["hunter2-hunter2", "supersecretvalue", "sk_live_abc123", "ab/cd12345", "$Ecret99"])
+def test_a_secret_need_not_look_random(value):
+    assert Concealer.of(words := ["bash", "-c", f"KEY='{value}' python"]).words(words)[2] == "KEY='***' python"
+    assert Concealer().text(f"postgres://u:{value}@host/db") == "postgres://u:***@host/db"
 
 
 def test_variables_of_the_case_and_of_the_shell_count_by_name_and_by_shape(monkeypatch):

@@ -70,7 +70,7 @@ def _how_to_log_in(secret: str) -> tuple[list[str], str]:
     """Lines of advice, and what goes before a `prefect` command. Neither holds the password: output gets logged."""
     from instep.server import password
 
-    if secret == password.chosen_password():
+    if secret != password.password_on_file():
         variable = password.CLIENT_VARIABLE
         return [f"It asks for the password in your Prefect settings. The prefect command reads it from {variable}."], ""
     show = f"cat {shlex.quote(str(password.password_file()))}"

@@ -48,6 +48,10 @@ def stored_password() -> str:
     return password
 
 
+def password_on_file() -> str | None:
+    return stored_password() if password_file().exists() else None
+
+
 def api_url(port: int) -> str:
     """Never `localhost`, which may lead to another user's listener on ::1."""
     return f"http://{LOOPBACK}:{port}/api"
@@ -72,7 +76,7 @@ def own_server(url: str) -> OwnServer | None:
     """
     if not (address := re.fullmatch(r"http://(?:127\.0\.0\.1|localhost):(\d+)/api/?", url)):
         return None
-    known = [chosen_password(), stored_password() if password_file().exists() else None]
+    known = [chosen_password(), password_on_file()]
     for process in listening(psutil.process_iter(), port := int(address[1])):
         with suppress(psutil.Error):
             if (password := process.environ().get(SERVER_VARIABLE)) and password in known:

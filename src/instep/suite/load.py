@@ -21,6 +21,7 @@ from instep.suite.cases import MAX_CASES, Case, expand
 from instep.suite.document import MAX_BYTES, read_document
 from instep.suite.mistakes import explain, suggestion
 from instep.suite.models import SuiteFile
+from instep.text import decode
 
 FORMAT = 1
 FILE_NAME = "suite.yaml"
@@ -73,7 +74,7 @@ def load_suite(suite: str | Path) -> Suite:
 
 def _text_of(path: Path) -> str:
     with suppress(OSError), path.open("rb") as file:
-        return file.read(MAX_BYTES).replace(b"\0", b"").decode(errors="replace")
+        return decode(file.read(MAX_BYTES))
     return ""
 
 
