@@ -1,13 +1,16 @@
 """No secret reaches what instep prints or keeps. The trainings are real, and spared torch's import."""
 
 import json
+import subprocess
 import sys
 
 import pytest
 
 from instep.cases.attempts import Site, run_case
+from instep.cases.run import Run
 from instep.cli import main
 from instep.errors import InputError
+from instep.gates.baseline import Gate
 from instep.launch.engines.local import LocalEngine
 from instep.launch.training import Runner
 from instep.records.store import CaseFolder
@@ -135,3 +138,59 @@ def test_a_token_that_a_slurm_set_up_line_exports_is_known_to_each_case(tmp_path
     (tmp_path / "suite.yaml").write_text(f"{engine}\ncases: [{{script: train.py, checks: [steps]}}]")
     [case] = load_suite("suite.yaml").cases
     assert [side.concealer.text("401 for LEAKED111aaa") for side in case.sides] == ["401 for ***"] * 2
+
+
+def test_a_baseline_that_holds_secrets_still_gates_its_cases_and_loses_them_when_accepted(tmp_path):
+    keys = ["LEAKED111aaa", "LEAKED222bbb"]
+    old = {
+        f"train[api-key={key}]": {"origin": {"command": f"train.py --api-key {key}", "ranks": place}}
+        for place, key in enumerate(keys)
+    }
+    (tmp_path / "baseline.json").write_text(json.dumps({"instep": "baseline", "format": 1, "cases": old}))
+    history = {"pattern": r"step (?P<step>\d+) val_accuracy (?P<val_accuracy>\S+)"}
+    checks = {"accuracy": {"val_accuracy": {"min": 0.9}}}
+    suite = suite_of(
+        tmp_path,
+        script="train.py",
+        matrix={"--api-key": keys},
+        baseline="baseline.json",
+        history=history,
+        checks=checks,
+    )
+    assert [Gate.of(case.full).own.origin.ranks for case in suite.cases] == [0, 1]
+
+    run = Run(suite.only(["train[api-key=***] #2"]), "abc123")
+    [case] = run.suite.cases
+    run.record(run_case(case, run.folder.case(case.name), Site(cpu=True)))
+    assert main(["baseline", "accept", str(run.folder.root)]) == 0
+    accepted = (tmp_path / "baseline.json").read_text()
+    assert list(json.loads(accepted)["cases"]) == [case.name for case in suite.cases]
+    assert "LEAKED" not in accepted
+
+
+TESTS = """
+import os, pytest
+from instep.testing import assert_in_step
+
+ARGS, ENV = ["--api-key", os.environ["ONE"], "--crash"], {"MY_TOKEN": os.environ["TWO"]}
+
+@pytest.mark.parametrize("script", ["train.py", "absent.py"])
+def test_steps(script):
+    assert_in_step(script, ARGS, env=ENV, cpu=True)
+
+@pytest.mark.ranks(2, process_group=False, cpu=True)
+def test_ranks():
+    print(token := os.environ["SHELL_TOKEN"])
+    raise RuntimeError(f"401 for {token}")
+"""
+
+
+@pytest.mark.slow
+def test_the_pytest_plugin_reports_no_secret(tmp_path, instep_home, monkeypatch):
+    (tmp_path / "test_mine.py").write_text(TESTS)
+    monkeypatch.setenv("ONE", "LEAKED111aaa")
+    monkeypatch.setenv("TWO", "LEAKED222bbb")
+    report = subprocess.run([sys.executable, "-m", "pytest", "test_mine.py"], capture_output=True, text=True).stdout
+    assert "3 failed" in report and "401 for ***" in report and "401 for ['--api-key', '***'" in report
+    assert "LEAKED" not in report
+    assert not leaking(instep_home)

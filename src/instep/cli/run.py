@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
 
     from instep.server.local_run import run_here
 
-    result = run_here(str(suite.path), options.case)
+    result = run_here(str(suite.path), [case.name for case in suite.cases if options.case])
     reports = {"--junit": as_junit(result)}
     if options.html and "report" in result.about:
         reports["--html"] = Path(result.about["report"]).read_bytes()

@@ -39,6 +39,7 @@ class Gate:
         if (baseline := Baseline.load(path)) is None:
             history = read_history(path, pattern=options.baseline.pattern)
             return cls(path, foreign=one_run(history, how="`instep show FILE --csv --run NAME > NEW_FILE`"))
+        baseline.conceal_as(options.case)
         if options.case not in baseline.cases:
             return cls(path, absent=f"{path.name} has no case {options.case}, only {listed(baseline.cases)}.\n{ACCEPT}")
         return cls(path, own=baseline.cases[options.case])

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from instep.errors import InputError
 from instep.histories.frame import Series, Unreadable, joined, tidy
 from instep.histories.tracks import Track
-from instep.records.secrets import conceal_text
+from instep.records.secret_rules import is_secret
+from instep.records.secrets import MASK, conceal_text, distinct
 from instep.text import decode
 
 FORMAT = 1
@@ -138,6 +139,19 @@ class Baseline(_Entry):
         # A list of numbers takes one line. No string holds a line break, so none can match.
         text = re.sub(r"\[\n[-+\d\s.,enul]+\]", lambda found: json.dumps(json.loads(found[0])), text)
         return text + "\n"
+
+    def conceal_as(self, name: str) -> None:
+        """Renames the entries of instep 0.1.0 that have a secret where this case's name has `***`."""
+        family = re.sub(r" #\d+$", "", name)
+        if MASK not in name or family in self.cases:
+            return
+        pattern = re.compile("(.+)".join(map(re.escape, family.split(MASK))), re.DOTALL)
+
+        def concealed(old: str) -> str:
+            found = pattern.fullmatch(old)
+            return family if found and all(is_secret("password", part) for part in found.groups()) else old
+
+        self.cases = dict(zip(distinct(map(concealed, self.cases)), self.cases.values(), strict=True))
 
     def as_history(self) -> pd.DataFrame:
         """A run per case."""

@@ -20,17 +20,20 @@ from instep.records.trace import RankTrace
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """One side of a case. Exactly one of `script`, `module` and `command` is set."""
+    """One side of a case. Exactly one of `script`, `module` and `command` is set.
+
+    Its repr, which pytest prints in tracebacks, leaves out all that may hold a secret.
+    """
 
     script: Path | None = None  # absolute
     module: str | None = None
-    command: tuple[str, ...] = ()  # starts its own ranks
-    args: tuple[str, ...] = ()
+    command: tuple[str, ...] = field(default=(), repr=False)  # starts its own ranks
+    args: tuple[str, ...] = field(default=(), repr=False)
     cwd: Path
     ranks: int
     force_ranks: bool = True  # False lets a script or command that starts its own ranks keep its own number
     python: str | None = None  # None: the interpreter that runs instep
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # more variables, which are never stored
     engine_secrets: tuple[Named, ...] = field(default=(), repr=False)  # those in Slurm's set-up lines
     seed: int = 0

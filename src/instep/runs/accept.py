@@ -146,6 +146,7 @@ def accept(cases: Sequence[RunCase], output: Path | None = None) -> dict[Path, d
             baseline = baselines[path] = (has_cases and Baseline.load(path)) or Baseline()
             before = _own_traces(baseline, path)
             for case in own:
+                baseline.conceal_as(case.name)
                 baseline.cases[case.name] = _entry(case, baseline.cases.get(case.name), path, traces)
             if traces and destination.is_stream:
                 raise destination.refusal("is a stream, and this baseline has traces to keep beside it")
