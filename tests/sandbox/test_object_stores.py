@@ -334,7 +334,7 @@ def needs(*modules):
 @pytest.mark.exhaustive
 @needs("gcsfs")
 @pytest.mark.skipif(not shutil.which("gcp-storage-emulator"), reason="needs gcp-storage-emulator")
-def test_gcsfs_is_held_back_and_googles_client_is_refused(project, server):
+def test_gcsfs_and_googles_client(project, server):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = ["gcp-storage-emulator", "start", "--host=127.0.0.1", f"--port={port}", "--in-memory"]
@@ -358,20 +358,34 @@ def test_gcsfs_is_held_back_and_googles_client_is_refused(project, server):
 
             filling = f"for key, value in {REAL}.items(): client.bucket(bucket).blob(key).upload_from_string(value)\n"
             before = really(filling + listing)
-            refused = """
-        for write in (client.bucket(bucket).blob("z").delete, lambda: fs.merge(f"{bucket}/z", [f"{bucket}/data/a"])):
+            googles = """
+        import io
+        box, large = client.bucket(bucket), bytes(range(256)) * 3000
+        box.blob("data/a").upload_from_string(b"one\\r\\n\\r\\n")
+        box.blob("large", chunk_size=1 << 18).upload_from_file(io.BytesIO(large))
+        with box.blob("logs/é 1").open("wb") as file:
+            file.write(large)
+        box.rename_blob(box.blob("z"), "logs/z")
+        box.blob("copy").rewrite(box.blob("large"))
+        assert box.blob("data/a").download_as_bytes() == b"one\\r\\n\\r\\n" and not box.blob("z").exists()
+        assert box.blob("copy").open("rb").read() == box.get_blob("logs/é 1").download_as_bytes() == large
+        assert box.blob("large").download_as_bytes(start=1, end=2) == large[1:3] and fs.cat("bucket/large") == large
+        found = client.list_blobs(bucket, prefix="run/", delimiter="/")
+        assert [blob.name for blob in found] == ["run/last", "run/log.txt"] and not found.prefixes
+        assert [blob.size for blob in client.list_blobs(bucket, prefix="logs")] == [0, len(large)]
+        for write in (box.delete, lambda: fs.merge(f"{bucket}/z", [f"{bucket}/data/a"])):
             try:
                 write()
             except PermissionError as error:
                 print(error)
         print(client.bucket(bucket).blob("run/last").download_as_bytes())
             """
-            output = project.run(start + FSSPEC + refused, env=env)
+            output = project.run(start + FSSPEC + googles, env=env)
             assert really(listing) == before
         finally:
             emulator.terminate()
     assert "('bucket/again/b', b'b')" in output and "[False, False, False, True, True]\n4 True b'234'" in output
-    assert output.count("instep refused") == 2 and output.endswith("b'real'\n")
+    assert output.count("instep refused") == 2 and output.endswith("b'junk'\n")
 
 
 def accepts(port):

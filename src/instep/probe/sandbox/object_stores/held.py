@@ -40,6 +40,39 @@ def refusal(what: str) -> PermissionError:
     )
 
 
+def only_reads(method: str, url: str) -> None:
+    if method.upper() not in ("GET", "HEAD", "OPTIONS"):
+        raise refusal(f"{method} {url.partition('?')[0]}")  # a query may hold a signature
+
+
+def requested_span(header: str | None, size: int) -> range:
+    """The bytes that an HTTP Range header asks for."""
+    first, _, last = (header or "0-").removeprefix("bytes=").partition("-")
+    if not first:
+        return range(size)[-int(last) :]
+    return range(size)[int(first) : int(last) + 1 if last else None]
+
+
+class _Slice(io.RawIOBase):
+    def __init__(self, path: Path, span: range) -> None:
+        self._file, self._end = path.open("rb"), span.stop
+        self._file.seek(span.start)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(memoryview(buffer).cast("B")[: max(0, self._end - self._file.tell())])
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def open_span(path: Path, span: range) -> io.BufferedReader:
+    return io.BufferedReader(_Slice(path, span))
+
+
 class Upload(io.BufferedWriter):
     """A file that becomes an object when it is closed."""
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from instep.probe.hooks import when_imported
 from instep.probe.sandbox.object_stores import programs
-from instep.probe.sandbox.redirect import argument, patch, replacing
+from instep.probe.sandbox.object_stores.held import only_reads
+from instep.probe.sandbox.redirect import patch, replacing
 from instep.records.plan import Plan
 
 # A library's module, and ours that is loaded with it.
@@ -18,10 +19,10 @@ _LIBRARIES = {
     "aiobotocore.client": "s3",
     "awscli.botocore.client": "s3",
     "fsspec.spec": "fsspec",
+    "google.cloud.storage": "google",
     "pyarrow.fs": "arrow",
     "tensorflow.python.lib.io._pywrap_file_io": "tensorflow",
 }
-_GOOGLE_STORAGE = r"/storage/v\d|//([^/]*\.)?storage\.|[?&]upload(s|Id)\b"
 _AZURE_READS = r"[?&]comp=(userdelegationkey|query)\b"
 
 
@@ -29,7 +30,6 @@ def hold_back(plan: Plan) -> None:
     for library, ours in _LIBRARIES.items():
         when_imported(library, functools.partial(_load, ours))
     patch("boto3.s3.transfer:_should_use_crt", lambda *_, **__: False)  # that client is compiled
-    patch("google.auth.transport.requests:AuthorizedSession.request", _google)
     patch("gcsfs.core:GCSFileSystem._request", _gcsfs)
     for service in ("blob", "filedatalake", "fileshare"):
         patch(f"azure.storage.{service}._shared.policies:StorageHeadersPolicy.on_request", _azure)
@@ -40,25 +40,12 @@ def _load(ours: str, library: Any) -> None:
     importlib.import_module(f"{__package__}.{ours}").install(library)
 
 
-def _only_reads(method: str, url: str) -> None:
-    from instep.probe.sandbox.object_stores.held import refusal
-
-    if method.upper() not in ("GET", "HEAD", "OPTIONS"):
-        raise refusal(f"{method} {url.partition('?')[0]}")  # a query may hold a signature
-
-
-def _google(call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if re.search(_GOOGLE_STORAGE, url := argument(args, kwargs, 2, "url")):
-        _only_reads(argument(args, kwargs, 1, "method"), url)
-    return call(*args, **kwargs)
-
-
 def _gcsfs(call: Any, system: Any, method: str, path: str, /, *args: Any, **kwargs: Any) -> Any:
-    _only_reads(method, system._format_path(path, args))
+    only_reads(method, system._format_path(path, args))
     return call(system, method, path, *args, **kwargs)
 
 
 def _azure(call: Any, policy: Any, request: Any) -> Any:
     if not re.search(_AZURE_READS, request.http_request.url):
-        _only_reads(request.http_request.method, request.http_request.url)
+        only_reads(request.http_request.method, request.http_request.url)
     return call(policy, request)

@@ -21,7 +21,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from instep.probe.hooks import wrap
-from instep.probe.sandbox.object_stores.held import Held, refusal
+from instep.probe.sandbox.object_stores.held import Held, open_span, refusal, requested_span
 from instep.records.folders import read_json, write_whole
 
 Fields = dict[str, Any]
@@ -84,26 +84,10 @@ def _read(client: Any, name: str) -> str:
     return name
 
 
-class _Slice(io.RawIOBase):
-    def __init__(self, path: Path, span: range) -> None:
-        self._file, self._end = path.open("rb"), span.stop
-        self._file.seek(span.start)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._file.readinto(memoryview(buffer).cast("B")[: max(0, self._end - self._file.tell())])
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
-
-
 class _AsyncSlice:
     """As much of aiohttp's response as aiobotocore's body uses."""
 
-    def __init__(self, stream: io.BufferedReader[_Slice]) -> None:
+    def __init__(self, stream: io.BufferedReader) -> None:
         self._stream, self.content, self.close = stream, self, stream.close
 
     async def read(self, size: int = -1) -> bytes:
@@ -121,11 +105,11 @@ class _AsyncSlice:
 
 def _body(path: Path, span: range) -> Any:
     botocore = sys.modules.get("botocore.response") or sys.modules["awscli.botocore.response"]
-    return botocore.StreamingBody(io.BufferedReader(_Slice(path, span)), len(span))
+    return botocore.StreamingBody(open_span(path, span), len(span))
 
 
 def _async_body(path: Path, span: range) -> Any:
-    stream = _AsyncSlice(io.BufferedReader(_Slice(path, span)))
+    stream = _AsyncSlice(open_span(path, span))
     return sys.modules["aiobotocore.response"].StreamingBody(stream, len(span))
 
 
@@ -185,7 +169,7 @@ class _Request:
             if self.operation == "SelectObjectContent":
                 raise refusal(f"a query of {self.held.url(self.path)}, which only this training holds")
             return {"TagSet": [], "Grants": [], "ObjectSize": size, **described}
-        span = _span(self.fields.get("Range"), size)
+        span = requested_span(self.fields.get("Range"), size)
         if self.fields.get("Range"):
             if not span:
                 raise self._error(416, "InvalidRange")
@@ -339,13 +323,6 @@ class _Request:
 def _naming(path: str) -> Fields:
     bucket, _, key = path.partition("/")
     return {"Bucket": bucket, "Key": key}
-
-
-def _span(header: str | None, size: int) -> range:
-    first, _, last = (header or "0-").removeprefix("bytes=").partition("-")
-    if not first:
-        return range(size)[-int(last) :]
-    return range(size)[int(first) : int(last) + 1 if last else None]
 
 
 def _time(seconds: float) -> datetime:

@@ -35,17 +35,17 @@ class View(ABC):
         if own := self.held.entry(path):
             return own
         real = self.real_entry(path)
-        return real if real and self._remains(real) else None
+        return real if real and self.remains(real) else None
 
     def existing(self, path: str) -> Entry:
         if entry := self.entry(path):
             return entry
         raise self.missing(path)
 
-    def _remains(self, real: Entry) -> bool:
+    def remains(self, real: Entry) -> bool:
         if not real.is_folder:
             return not self.held.is_removed(real.path)
-        return not self.held.removed_under(real.path) or any(map(self._remains, self._listed(real.path)))
+        return not self.held.removed_under(real.path) or any(map(self.remains, self._listed(real.path)))
 
     def _listed(self, folder: str) -> list[Entry]:
         with contextlib.suppress(FileNotFoundError):
@@ -53,7 +53,7 @@ class View(ABC):
         return []
 
     def children(self, folder: str) -> list[Entry]:
-        real = filter(self._remains, self._listed(folder))
+        real = filter(self.remains, self._listed(folder))
         found = {entry.path.strip("/"): entry for entry in (*real, *self.held.children(folder))}
         return [found[name] for name in sorted(found) if name != folder.strip("/")]
 
