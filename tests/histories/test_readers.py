@@ -233,9 +233,9 @@ for uri in sys.argv[1:]:
 def test_stores_written_by_mlflow(tmp_path, monkeypatch):
     for name in ("MLFLOW_ALLOW_FILE_STORE", "MLFLOW_DISABLE_TELEMETRY"):
         monkeypatch.setenv(name, "true")
-    stores = [str(tmp_path / "mlruns"), f"sqlite:///{tmp_path}/mlflow.db"]
+    stores = [str(tmp_path / "files" / "mlruns"), f"sqlite:///{tmp_path}/mlflow.db"]
     subprocess.run([sys.executable, "-c", MLFLOW, *stores], cwd=tmp_path, check=True)
-    for name in ("mlruns", "mlflow.db"):
+    for name in ("files/mlruns", "mlflow.db"):
         frame = read_history(tmp_path / name)
         assert list(frame["run"].unique()) == ["old", "new"]
         assert str(one_run(frame)[["metric", "step", "value"]].values.tolist()) == str(
