@@ -4,6 +4,12 @@ from instep.records.results import CheckResult, Finding, Verdict
 from instep.render.words import EXPECTED_FAILURE, UNEXPECTED_PASS
 from instep.suite.models import ExpectedFailure
 
+# What was to be compared isn't there. A misspelt name looks just the same, so no expectation covers these.
+NOTHING_TO_COMPARE = frozenset({"missing-metric", "file-missing", "output-missing", "nothing-learned"})
+# The training stopped before the comparison, which counts as expected only where the case names that cause.
+BREAKDOWNS = frozenset({"ranks-diverge", "keras-crash", "restart-breaks"})
+_COMPARED_NOTHING = NOTHING_TO_COMPARE | BREAKDOWNS
+
 
 def explain_parity(checks: list[CheckResult]) -> None:
     """Curves that drift apart although every step agrees are what amplified rounding looks like."""
@@ -34,16 +40,35 @@ def apply_expected_failure(checks: list[CheckResult], expected: ExpectedFailure 
         checks[0].summary = f"Passes now, though expected to fail. {checks[0].summary}"
         checks[0].findings.append(_note(UNEXPECTED_PASS, message, "Remove its expect_failure, so that it is guarded."))
     for check in checks:
-        faults = [finding for finding in check.findings if finding.severity == "fault"]
-        foreseen = [fault for fault in faults if not expected.causes or fault.cause in expected.causes]
-        if check.verdict != Verdict.FAIL or (expected.causes and not foreseen):
-            continue
-        for fault in foreseen:
-            fault.severity = "note"
-        if len(foreseen) == len(faults):
-            check.verdict = Verdict.PASS
-            check.summary = f"Fails as expected. {check.summary}"
-            check.findings.append(_note(EXPECTED_FAILURE, f"The failure is expected: {expected.reason}"))
+        if check.verdict == Verdict.FAIL:
+            _excuse(check, expected)
+
+
+def _excuse(check: CheckResult, expected: ExpectedFailure) -> None:
+    faults = [finding for finding in check.findings if finding.severity == "fault"]
+    foreseen = [fault for fault in faults if _foresees(expected, fault.cause)]
+    for fault in foreseen:
+        fault.severity = "note"
+    if unexcused := sorted({fault.cause for fault in faults if fault.severity == "fault"} & _COMPARED_NOTHING):
+        nameable = ", ".join(cause for cause in unexcused if cause in BREAKDOWNS)
+        message = f"expect_failure doesn't cover {', '.join(unexcused)}: nothing was compared there."
+        hint = f"If that is the known fault, add `causes: [{nameable}]`." if nameable else ""
+        check.findings.append(_note("failure-not-excused", message, hint))
+    if not faults or len(foreseen) < len(faults):
+        return
+    if any(figure.verdict == Verdict.INCONCLUSIVE for figure in check.figures):
+        check.verdict = Verdict.INCONCLUSIVE
+        check.summary = f"Fails in part as expected, and could not decide the rest. {check.summary}"
+        return
+    check.verdict = Verdict.PASS
+    check.summary = f"Fails as expected. {check.summary}"
+    check.findings.append(_note(EXPECTED_FAILURE, f"The failure is expected: {expected.reason}"))
+
+
+def _foresees(expected: ExpectedFailure, cause: str) -> bool:
+    if expected.causes:
+        return cause in expected.causes and cause not in NOTHING_TO_COMPARE
+    return cause not in _COMPARED_NOTHING
 
 
 def _note(cause: str, message: str, hint: str = "") -> Finding:

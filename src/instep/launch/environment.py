@@ -16,6 +16,12 @@ from instep.records.setups import Setup
 
 
 def check_startable(setup: Setup) -> None:
+    for name, value in setup.env.items():
+        if not name or "=" in name or "\0" in name + value:
+            shown = "=...".join([name.partition("=")[0], *[""] * ("=" in name)])  # what follows may be a secret
+            raise InputError(
+                f"{shown!r} can't be set: a variable needs a name without `=`, and holds no NUL character."
+            )
     if not setup.cwd.is_dir():
         raise InputError(f"The working folder {setup.cwd} does not exist.")
     if setup.guard != "none" and setup.cwd.resolve().is_relative_to("/dev"):

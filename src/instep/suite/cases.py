@@ -12,9 +12,11 @@ from typing import Any
 from instep.errors import InputError
 from instep.gates.full_options import FullOptions
 from instep.records.guarding import GuardChoice
+from instep.records.paths import user_path
 from instep.records.secret_rules import in_settings
 from instep.records.secrets import Concealer, distinct
 from instep.records.setups import Setup
+from instep.suite.document import MAX_BYTES
 from instep.suite.models import MAX_RANKS, CaseEntry, Checks, ExpectedFailure, Reference, Side
 
 MAX_CASES = 1000
@@ -49,6 +51,17 @@ class Case:
         return Concealer(secret for side in self.sides for secret in side.concealer.found)
 
 
+def expanded_size(entry: CaseEntry) -> int:
+    """Roughly the characters that `expand` goes through: the whole entry, for each axis of each cell."""
+    cell = sum(len(key) + max(len(str(value)) for value in values) for key, values in entry.matrix.items())
+    cells = min(math.prod(map(len, entry.matrix.values())), MAX_CASES)
+    return cells * (len(_settings_of(entry)) * max(1, len(entry.matrix)) + cell)
+
+
+def _settings_of(entry: CaseEntry) -> str:
+    return entry.model_dump_json(exclude={"matrix"}, exclude_defaults=True)
+
+
 def expand(entry: CaseEntry, folder: Path, default_ranks: int, guard: GuardChoice) -> list[Case]:
     if (count := math.prod(map(len, entry.matrix.values()))) > MAX_CASES:
         raise InputError(f"the matrix makes {count:,} cases, and a suite may have {MAX_CASES:,}.")
@@ -76,7 +89,7 @@ def _axis_value(entry: CaseEntry, key: str, value: Any) -> tuple[str, ...]:
         raise InputError(f"the matrix's `ranks` must be whole numbers from 1 to {MAX_RANKS}, not `{value}`.")
     if key in _FILLED_LATER:
         raise InputError(f"instep fills in {{{key}}} itself. Give the matrix's `{key}` another name.")
-    if key != "ranks" and not key.startswith("-") and f"{{{key}}}" not in entry.model_dump_json(exclude={"matrix"}):
+    if key != "ranks" and not key.startswith("-") and f"{{{key}}}" not in _settings_of(entry):
         raise InputError(
             f"nothing uses the matrix's `{key}`. Write `--{key}` to pass it as an option, "
             f'or put "{{{key}}}" in the arguments.'
@@ -111,6 +124,10 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int, guard:
         folder=folder,
         compares_outputs=bool(checks.comparing),
     )
+    for path in filter(None, (entry.history and entry.history.path, *(checks.files or ()))):
+        user_path(path, candidate.cwd)  # they are looked for only once the trainings are over
+    if entry.baseline:
+        user_path(entry.baseline.path, folder)
     if checks.comparing and not reference:
         raise InputError(f"the {checks.comparing[0]} check has nothing to compare with. Give the case a reference.")
     full.verify(candidate.ranks, reference.ranks if reference else None)
@@ -144,12 +161,16 @@ def _overlay(setup: Setup, side: Side, cell: Cell, folder: Path) -> Setup:
 
     def fill(text: str) -> str:
         for key, words in cell.items():
-            text = text if key in ("ranks", "args") else text.replace(f"{{{key}}}", words[0])
+            if key in ("ranks", "args"):
+                continue
+            if text.count(f"{{{key}}}") * len(words[0]) > MAX_BYTES:
+                raise InputError(f"filling in {{{key}}} makes a text of over {MAX_BYTES // 1024} KiB. Shorten it.")
+            text = text.replace(f"{{{key}}}", words[0])
         return text
 
     def locate(path: str) -> Path:
         # Links are kept: a virtual environment's interpreter is one.
-        return Path(os.path.abspath(folder / os.path.expanduser(fill(path))))
+        return Path(os.path.abspath(user_path(fill(path), folder)))
 
     if side.programs:
         script = locate(side.script) if side.script else None

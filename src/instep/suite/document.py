@@ -17,9 +17,12 @@ from instep.text import decode
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # with aliases written out
+MAX_CHARACTERS = 2_000_000  # likewise
 MAX_DEPTH = 20
+MAX_MERGE_DEPTH = 4
 
 Place = tuple[str | int, ...]
+_Entries = dict[str, tuple[ScalarNode, Node]]
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _VERBATIM = {"args", "command", "env", "matrix"}  # here `null` is a word, and `{output}` is not a mapping
 
@@ -29,6 +32,10 @@ class Document:
     path: Path
     data: Any = None
     lines: dict[Place, int] = field(default_factory=dict)
+    # An alias costs a few bytes and may stand for any amount, so the work is counted and none is done twice.
+    _characters: int = 0
+    _merges: int = 0
+    _known_entries: dict[tuple[int, int], _Entries] = field(default_factory=dict)
 
     def line(self, place: Place) -> int:
         """The line of `place`, or of what encloses it."""
@@ -42,6 +49,12 @@ class Document:
     def _refuse(self, node: Node, message: str) -> InputError:
         return InputError(f"{self.path}, line {node.start_mark.line + 1}: {message}")
 
+    def _text(self, node: ScalarNode) -> str:
+        self._characters += len(node.value)
+        if self._characters > MAX_CHARACTERS:
+            raise self._refuse(node, f"with its aliases written out, a suite may hold {MAX_CHARACTERS:,} characters.")
+        return str(node.value)
+
     def _plain(self, node: Node, place: Place) -> Any:
         self.lines.setdefault(place, node.start_mark.line + 1)
         if len(place) > MAX_DEPTH or len(self.lines) > MAX_VALUES:
@@ -51,34 +64,41 @@ class Document:
         verbatim = not _VERBATIM.isdisjoint(place)
         if isinstance(node, ScalarNode):
             is_null = node.tag == _STANDARD_TAG + "null"
-            return None if is_null and (not verbatim or place[-1] in _VERBATIM) else str(node.value)
+            return None if is_null and (not verbatim or place[-1] in _VERBATIM) else self._text(node)
         if isinstance(node, SequenceNode):
             return [self._plain(item, (*place, index)) for index, item in enumerate(node.value)]
         assert isinstance(node, MappingNode)
-        if verbatim and node.flow_style and len(node.value) == 1 and node.value[0][1].value == "":
-            return f"{{{node.value[0][0].value}}}"
+        if verbatim and node.flow_style and len(node.value) == 1:
+            key, value = node.value[0]
+            if isinstance(key, ScalarNode) and value.value == "":
+                return f"{{{self._text(key)}}}"
         entries = self._entries(node, depth=0)
         self.lines.update({(*place, name): key.start_mark.line + 1 for name, (key, _) in entries.items()})
-        return {name: self._plain(value, (*place, name)) for name, (_, value) in entries.items()}
+        return {self._text(key): self._plain(value, (*place, name)) for name, (key, value) in entries.items()}
 
-    def _entries(self, node: Node, depth: int) -> dict[str, tuple[Node, Node]]:
+    def _entries(self, node: Node, depth: int) -> _Entries:
         """A mapping's own entries on top of those that it takes from others with `<<`."""
-        if not isinstance(node, MappingNode) or depth > 4:
-            raise self._refuse(node, "`<<` takes mappings, which may take from others 4 deep.")
-        merged: dict[str, tuple[Node, Node]] = {}
-        own: dict[str, tuple[Node, Node]] = {}
+        if not isinstance(node, MappingNode) or depth > MAX_MERGE_DEPTH:
+            raise self._refuse(node, f"`<<` takes mappings, which may take from others {MAX_MERGE_DEPTH} deep.")
+        if (id(node), depth) in self._known_entries:
+            return self._known_entries[id(node), depth]
+        merged: _Entries = {}
+        own: _Entries = {}
         for key, value in node.value:
             if not isinstance(key, ScalarNode):
                 raise self._refuse(key, "a key must be plain text. Put text that starts with `{` or `[` in quotes.")
             if key.tag == _STANDARD_TAG + "merge":
-                for source in dict.fromkeys(value.value) if isinstance(value, SequenceNode) else [value]:
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
                     merged = self._entries(source, depth + 1) | merged
+                    self._merges += len(merged) + 1
+                    if self._merges > 10 * MAX_VALUES:
+                        raise self._refuse(key, "`<<` merges more than a suite may. Take from fewer mappings.")
             elif key.value in own:
                 first = own[key.value][0].start_mark.line + 1
                 raise self._refuse(key, f"`{key.value}` is already set on line {first}. Keep one of the two.")
             else:
                 own[key.value] = (key, value)
-        return merged | own
+        return self._known_entries.setdefault((id(node), depth), merged | own)
 
 
 def read_document(path: Path) -> Document:

@@ -17,7 +17,7 @@ from instep.records.paths import user_path
 from instep.records.secret_rules import in_text
 from instep.records.secrets import Concealer, conceal_text
 from instep.runs.owners import Owner
-from instep.suite.cases import MAX_CASES, Case, expand
+from instep.suite.cases import MAX_CASES, Case, expand, expanded_size
 from instep.suite.document import MAX_BYTES, read_document
 from instep.suite.mistakes import explain, suggestion
 from instep.suite.models import SuiteFile
@@ -25,6 +25,7 @@ from instep.text import decode
 
 FORMAT = 1
 FILE_NAME = "suite.yaml"
+MAX_EXPANDED = 4_000_000  # characters, over all cells of all matrices
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,11 @@ def _load(path: Path) -> Suite:
     ranks = max(2, (engine.nodes or 1) * (engine.gpus_per_node or 1)) if engine.kind == "slurm" else default_ranks()
     guard = settings.guard or chosen_guard()
     cases: dict[str, Case] = {}
+    size = 0
     for index, entry in enumerate(settings.cases):
         try:
+            if (size := size + expanded_size(entry)) > MAX_EXPANDED:
+                raise InputError("with its aliases and matrices written out, the suite is too large. Split it.")
             for case in expand(entry, path.parent, ranks, guard):
                 if cases.setdefault(case.name, case) is not case:
                     raise InputError(f"there is already a case `{case.name}`. Give each case a `name` of its own.")

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from instep.suite.document import Document, Place
 
 MAX_MISTAKES = 10
+_MOST_READ = 200  # aliases can repeat one mistake tens of thousands of times
 _WANTED = {
     "dict_type": "a mapping of keys to values",
     "model_type": "a mapping of keys to values",
@@ -29,14 +30,14 @@ _WANTED = {
 
 def explain(error: ValidationError, model: type[BaseModel], document: Document) -> str:
     """One line for each mistake, in the file's order."""
-    problems = error.errors(include_url=False)
+    problems = error.errors(include_url=False)[:_MOST_READ]
     unknown = {problem["loc"][:-1] for problem in problems if problem["type"] == "extra_forbidden"}
     found: dict[str, int] = {}
     for problem in problems:
         if problem["type"] == "missing" and problem["loc"][:-1] in unknown:
             continue  # most likely it is the misspelt one
         place = tuple(part for part in problem["loc"] if part != "[key]")
-        if any(place == other["loc"][: len(place)] != other["loc"] for other in problems[:100]):
+        if any(problem["loc"] == other["loc"][: len(problem["loc"])] != other["loc"] for other in problems):
             continue  # only repeats that something inside it is wrong
         found[document.located(place, _sentence(problem, place, model))] = document.line(place)
         if len(found) == MAX_MISTAKES:
@@ -77,7 +78,7 @@ def _subject(place: Place) -> str:
     if not place:
         return "the suite"
     if isinstance(place[-1], str):
-        return f"`{place[-1]}`"
+        return f"`{place[-1]}`".replace("\0", "\\0") if place[-1] else "an empty key"
     return "the case" if place[:-1] == ("cases",) else f"item {place[-1] + 1} of {_subject(place[:-1])}"
 
 
