@@ -98,15 +98,19 @@ def test_the_suite_leads_to_its_baselines_trace(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("smoothing", "exit_code"), [(0.0, 0), (0.01, 1)])
-def test_the_stored_trace_still_judges_the_steps(project, stored_run, monkeypatch, smoothing, exit_code):
+def test_the_stored_trace_passes_its_script_and_fails_one_with_other_maths(project, stored_run, monkeypatch):
     monkeypatch.setenv("PREFECT_HOME", str(project.parent / "prefect"))
-    suite, script = project / "suite.yaml", project / "train.py"
-    suite.write_text(suite.read_text().partition("      parity")[0] + "    reference: none\n")
-    if smoothing:
-        script.write_text(script.read_text().replace("), targets)", f"), targets, label_smoothing={smoothing})"))
+    script = Path("train.py").read_text()
+    Path("smoothed.py").write_text(script.replace("), targets)", "), targets, label_smoothing=0.01)"))
+    baseline = json.loads(Path("baseline.json").read_text())
+    baseline["cases"]["smoothed"] = baseline["cases"]["net"]
+    Path("baseline.json").write_text(json.dumps(baseline))
+    head, _, case = Path("suite.yaml").read_text().partition("      parity")[0].partition("cases:\n")
+    case += "    reference: none\n"
+    other = case.replace("name: net", "name: smoothed").replace("train.py", "smoothed.py")
+    Path("suite.yaml").write_text(f"{head}cases:\n{case}{other}")
     done = subprocess.run([sys.executable, "-m", "instep", "run", "suite.yaml", "--json", "result.json"])
-    result = json.loads((project / "result.json").read_text())
-    assert done.returncode == exit_code
-    assert [finding["step"] for finding in result["findings"]][:1] == [0] * exit_code
+    result = json.loads(Path("result.json").read_text())
+    assert (done.returncode, [check["verdict"] for check in result["checks"]]) == (1, ["pass", "fail"])
+    assert {(finding["case"], finding["step"]) for finding in result["findings"]} == {("smoothed", 0)}
     assert result["cases"][0]["last_run"]["run"] == stored_run.name

@@ -101,9 +101,9 @@ def test_a_baseline_behind_a_link_finds_its_traces(here, tmp_path):
     assert len(Gate.of(load_suite(here).cases[0].full).traces()) == 2
 
 
-# Runs the command once for each line that the writing executes, and kills the victim at that line.
+# Runs the command once for every third line that the writing executes, and kills the victim at that line.
 KILLER = """
-import os, shutil, signal, subprocess, sys
+import os, shutil, signal, sys
 import instep.runs.export, instep.suite.load
 from instep.cli import main
 
@@ -114,14 +114,14 @@ def run_until(line):
     def trace(frame, event, _):
         if not (frame.f_code.co_filename.endswith("transaction.py") and frame.f_code.co_name[0] != "<"):
             return None
-        second[:] = [frame.f_locals["second"].pid] if "second" in frame.f_locals else second
+        second[:] = [frame.f_locals["second"]] if "second" in frame.f_locals else second
         left[0] -= event == "line"
         if not left[0]:
             left[0] = -1
             if victim == "group":
                 os.killpg(0, signal.SIGKILL)
-            elif second and frame.f_code.co_name != "_settle":
-                os.kill(second[0], signal.SIGKILL)
+            elif second:
+                second[0].kill()
         return trace
     os.setpgid(0, 0)
     sys.settrace(trace)
