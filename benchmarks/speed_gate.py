@@ -14,21 +14,21 @@ import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import psutil
 import torch
 
 from instep.gates.full_options import FullOptions
-from instep.gates.full_runs import train_full
+from instep.gates.full_runs import FullRuns, repeat
 from instep.gates.limits import SpeedLimits
 from instep.gates.speed import check_speed
 from instep.launch.engines import hardware
-from instep.launch.training import Runner
 from instep.probe import recorder, start
 from instep.records.folders import TrainingFolder
 from instep.records.plan import PLAN_VARIABLE, Plan
@@ -102,13 +102,16 @@ def comparison(forker: Forker, slowdown: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder, setup = CaseFolder(Path(scratch)), Setup(module="script", cwd=Path(scratch), ranks=1)
 
-        def forked(name: str, _: Callable[[], Training]) -> Training:
+        def forked(name: str, setup: Setup, *_: object) -> Training:
             files, began = folder.training(name), time.monotonic()
             forker.train(slowdown if name.startswith("candidate") else 0.0, files)
             devices, seconds = Devices("cpu", "gloo", ("",)), time.monotonic() - began
             return Training(setup=setup, files=files, devices=devices, status="finished", seconds=seconds)
 
-        runs = train_full(Runner(None, folder), setup, setup, FullOptions(speed=limits), forked)  # type: ignore[arg-type]
+        first = [forked(name, setup) for name in ("candidate", "reference")]
+        runner: Any = SimpleNamespace(train=forked)
+        with patch("instep.gates.full_runs.train_reference", lambda _, setup, __, name: forked(name, setup)):
+            runs = repeat(runner, FullRuns.of(FullOptions(speed=limits), *first))
     ours, theirs = runs.candidate.timings, runs.reference.timings
     return {
         "slowdown": slowdown,

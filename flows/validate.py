@@ -5,16 +5,17 @@ from contextvars import copy_context
 from typing import Any
 
 from prefect import State, flow
-from prefect.runtime import flow_run
 from prefect.states import Completed, Crashed, Failed
 
-from instep.cases.run import Run, ready_suite
-from instep.errors import InputError
+from instep.cases.run import Run
+from instep.errors import InputError, MachineError
+from instep.flows.case import validate_case
 from instep.records.results import Result, Verdict
 from instep.render.words import tally
 from instep.suite.cases import Case
-from instep.tasks import cases as case_tasks
-from instep.tasks import publish
+from instep.tasks.progress import say
+from instep.tasks.provision import start_run
+from instep.tasks.publish import harmless, publish_case, publish_run
 from instep.tasks.worker import tied_to_worker
 
 
@@ -38,7 +39,7 @@ def validate(suite: str = "demo", cases: list[str] | None = None) -> State[Any]:
         cases: The names of the cases to run. Leave it empty to run them all.
     """
     try:
-        run = Run(ready_suite(suite, cases or ()), mark=str(flow_run.id)[-8:], attempt=flow_run.run_count)
+        run = start_run(suite, cases or ())
     except InputError as error:
         return Failed(message=f"Nothing was started. {error}", data=error)
 
@@ -47,7 +48,7 @@ def validate(suite: str = "demo", cases: list[str] | None = None) -> State[Any]:
             _side_by_side(run, batch, width)
         if run.stopped.is_set():
             return Crashed(message="Its worker died, so the trainings were stopped. Retry takes up the rest.")
-        result = publish.conclude(run)
+        result = publish_run(run)
 
     if result.verdict == Verdict.PASS:
         return Completed(message=tally(result), data=result)
@@ -55,8 +56,8 @@ def validate(suite: str = "demo", cases: list[str] | None = None) -> State[Any]:
 
 
 def _side_by_side(run: Run, cases: list[Case], width: int) -> None:
-    # Threads of our own, not submitted tasks: a case holds its devices across several tasks, and Prefect would roll
-    # back the tasks nested in one that fails.
+    # Threads of our own, not submitted tasks: a case holds its devices across several tasks, and Prefect doesn't stop
+    # a submitted task when the run is cancelled.
     with ThreadPoolExecutor(width) as threads:
         try:
             for future in [threads.submit(copy_context().run, _one_case, run, case) for case in cases]:
@@ -67,5 +68,17 @@ def _side_by_side(run: Run, cases: list[Case], width: int) -> None:
 
 
 def _one_case(run: Run, case: Case) -> None:
-    if not run.stopped.is_set() and (outcome := case_tasks.reuse_or_run(run, case)):
-        publish.case(run, outcome)
+    if run.stopped.is_set():
+        return
+    if outcome := run.reusable(case):
+        say(f"{case.name}: passed in attempt {outcome.attempt} and has not changed, so it is not trained again")
+        run.record(outcome, reused=True)
+    else:
+        try:
+            outcome = validate_case(run, case)
+        except (MachineError, OSError):  # it was stopped meanwhile
+            return
+        say(f"{case.name}: {outcome.verdict}")
+        run.record(outcome)
+    with harmless(run, f"{case.name}: publish"):
+        publish_case(run, outcome)

@@ -2,6 +2,7 @@
 
 import logging
 
+from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
 
 from instep.render.words import printable
@@ -13,5 +14,5 @@ PROGRESS.addHandler(logging.NullHandler())
 
 
 def say(line: str, level: int = logging.INFO) -> None:
-    for logger in (get_run_logger(), PROGRESS):
+    for logger in (get_run_logger(), PROGRESS) if FlowRunContext.get() else (PROGRESS,):
         logger.log(level, "%s", printable(line))

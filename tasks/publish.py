@@ -5,8 +5,8 @@ import inspect
 import logging
 import re
 import zlib
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
@@ -23,60 +23,29 @@ from instep.render.junit import as_junit
 from instep.render.notice import Notice, notice_of
 from instep.render.words import gist, label, printable, tally
 from instep.runs import past
-from instep.runs.owners import Owner
 from instep.runs.store import write_result
 from instep.runs.trends import trend_checks
-from instep.tasks.cases import as_task
+from instep.tasks.declare import task
 from instep.tasks.progress import say
 
 LAST_TASK = "publish result"
 NOTICE_SECONDS = 60
 
 
-def case(run: Run, outcome: Outcome) -> None:
-    def publish() -> None:
-        about = run.describe(outcome)
-        remarks = [*about["remarks"], *([f"Ran on {about['devices']['description']}."] if "devices" in about else [])]
-        page = markdown.case_page(outcome.case, outcome.checks, remarks)
-        page += f"\nTo run it again:\n\n{markdown.verbatim(about['reproduce'])}\n"
-        description = markdown.text(f"{outcome.verdict.upper()}: {outcome.case}")
-        create_markdown_artifact(page, key=_key(run.suite.name, "case", outcome.case), description=description)
-
-    _attempt(run, "publish", f"{outcome.case}: publish", publish)
-
-
-def conclude(run: Run) -> Result:
-    """Publishes the whole run, and returns its result."""
-    settings, folder = run.suite.settings, run.folder
-    run.about["flow_run"] = flow_run.id
-    _attempt(run, "publish", "publish verdicts", lambda: _verdict_table(run.result()))
-    trends: list[CheckResult] = []
-    _attempt(run, "publish", "publish trends", lambda: trends.extend(_trends(run.suite.owner)))
-    _attempt(run, "publish", "publish report", lambda: _report(run, trends))
-    link = flow_run.ui_url if deployment.id else None  # a temporary server is gone before anyone could click
-    if notice := notice_of(run.result(), link):
-        for block in settings.notify:
-            _attempt(run, "publish", f"publish notice to {block}", partial(_notify, block, notice))
-    baselines = [path for each in run.suite.cases if (path := each.full.baseline_path)]
-    _attempt(run, "prune", "prune old runs", lambda: past.prune(run.suite.owner, settings.keep.runs, baselines))
-
-    def write_files() -> None:
-        write_result(folder.result, run.result())
-        write_whole(folder.junit, as_junit(run.result()))
-
-    _attempt(run, "publish", LAST_TASK, write_files)
-    return run.result()
+@task("{outcome.case}: publish")
+def publish_case(run: Run, outcome: Outcome) -> None:
+    """A Markdown artifact with the case's findings, figures and plots."""
+    about = run.describe(outcome)
+    remarks = [*about["remarks"], *([f"Ran on {about['devices']['description']}."] if "devices" in about else [])]
+    page = markdown.case_page(outcome.case, outcome.checks, remarks)
+    page += f"\nTo run it again:\n\n{markdown.verbatim(about['reproduce'])}\n"
+    description = markdown.text(f"{outcome.verdict.upper()}: {outcome.case}")
+    create_markdown_artifact(page, key=_key(run.suite.name, "case", outcome.case), description=description)
 
 
-def _attempt(run: Run, kind: str, name: str, work: Callable[[], object]) -> None:
-    try:
-        as_task(kind, name, work)
-    except Exception as error:
-        run.remarks.append(f"The task `{name}` failed, which changes no verdict: {error}")
-        say(run.remarks[-1], logging.WARNING)
-
-
-def _verdict_table(result: Result) -> None:
+@task("publish verdicts")
+def publish_verdicts(result: Result) -> None:
+    """A table artifact with a row for each check."""
     rows = [
         {"case": printable(each.case), "check": each.check, "verdict": label(each), "summary": printable(gist(each))}
         for each in result.checks
@@ -86,21 +55,29 @@ def _verdict_table(result: Result) -> None:
     create_table_artifact(rows, key=_key(result.about["suite"], "verdicts"), description=description)
 
 
-def _trends(suite: Owner) -> list[CheckResult]:
-    if trends := trend_checks(suite):
+@task("publish trends")
+def publish_trends(run: Run) -> list[CheckResult]:
+    """An artifact that plots each figure over the suite's past runs."""
+    if trends := trend_checks(run.suite.owner):
         changes = sum(len(trend.findings) for trend in trends)
         description = f"Trends. Changes of level: {changes}."
-        create_markdown_artifact(markdown.trends_page(trends), key=_key(suite.name, "trends"), description=description)
+        create_markdown_artifact(
+            markdown.trends_page(trends), key=_key(run.suite.name, "trends"), description=description
+        )
     return trends
 
 
-def _report(run: Run, trends: list[CheckResult]) -> None:
-    write_whole(run.folder.report, as_html(run.result(), trends))
+@task("publish report")
+def publish_report(run: Run, trends: Sequence[CheckResult] = ()) -> None:
+    """report.html, in the run's folder."""
+    write_whole(run.folder.report, as_html(run.result(), list(trends)))
     run.about["report"] = str(run.folder.report)
     say(f"report: {run.folder.report}")
 
 
-def _notify(slug: str, notice: Notice) -> None:
+@task("publish notice to {slug}")
+def notify(slug: str, notice: Notice) -> None:
+    """Sends it through a notification block."""
     try:
         block: Any = Block.load(slug)
     except ValueError:
@@ -114,6 +91,51 @@ def _notify(slug: str, notice: Notice) -> None:
     except Exception as error:
         # Only its kind: its text may hold the webhook's address, which is a secret.
         raise ConnectionError(f"the notice was not delivered ({type(error).__name__})") from None
+
+
+@task("prune old runs")
+def prune(run: Run) -> None:
+    """Removes the bulk of old runs."""
+    baselines = [path for each in run.suite.cases if (path := each.full.baseline_path)]
+    past.prune(run.suite.owner, run.suite.settings.keep.runs, baselines)
+
+
+@task(LAST_TASK)
+def publish_result(run: Run) -> None:
+    """result.json and junit.xml, in the run's folder."""
+    write_result(run.folder.result, run.result())
+    write_whole(run.folder.junit, as_junit(run.result()))
+
+
+def publish_run(run: Run) -> Result:
+    """All that is published of a whole run."""
+    run.about["flow_run"] = flow_run.id
+    trends: list[CheckResult] = []
+    with harmless(run, "publish verdicts"):
+        publish_verdicts(run.result())
+    with harmless(run, "publish trends"):
+        trends = publish_trends(run)
+    with harmless(run, "publish report"):
+        publish_report(run, trends)
+    link = flow_run.ui_url if deployment.id else None  # a temporary server is gone before anyone could click
+    if notice := notice_of(run.result(), link):
+        for block in run.suite.settings.notify:
+            with harmless(run, f"publish notice to {block}"):
+                notify(block, notice)
+    with harmless(run, "prune old runs"):
+        prune(run)
+    with harmless(run, LAST_TASK):
+        publish_result(run)
+    return run.result()
+
+
+@contextmanager
+def harmless(run: Run, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        run.remarks.append(f"The task `{name}` failed, which changes no verdict: {error}")
+        say(run.remarks[-1], logging.WARNING)
 
 
 def _key(*names: str) -> str:

@@ -1,11 +1,15 @@
 """What the tests of suites and flows share."""
 
+import secrets
 import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from instep.cases.run import Run
+from instep.flows.case import validate_case
 
 SCRIPTS = Path(__file__).parent / "flows" / "scripts"
 
@@ -17,6 +21,28 @@ def write_suite(folder, *cases, top=""):
     path = folder / "suite.yaml"
     path.write_text(f"{top}\ncases:\n" + "".join(f"  - {{{' '.join(case.split())}}}\n" for case in cases))
     return path
+
+
+class AllProved(dict):
+    """Spares a test the preflight."""
+
+    def __contains__(self, key):
+        return True
+
+    def __missing__(self, key):
+        return []
+
+
+def run_of(suite):
+    run = Run(suite, secrets.token_hex(3))
+    run.proofs = AllProved()
+    return run
+
+
+def validate_only_case(suite):
+    """Its chain of tasks, which outside a flow are plain functions."""
+    [case] = suite.cases
+    return validate_case(run_of(suite), case)
 
 
 def quick(name, *args, more=""):

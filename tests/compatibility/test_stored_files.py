@@ -14,7 +14,7 @@ import pytest
 
 from instep.cases.outcomes import read_outcome
 from instep.cli import main
-from instep.gates.baseline import Gate
+from instep.gates.baseline import BaselineSource
 from instep.records.folders import TrainingFolder
 from instep.records.store import CaseFolder
 from instep.runs.measured import Measured
@@ -93,7 +93,7 @@ def test_the_suite_leads_to_its_baselines_trace(project):
     (case,) = load_suite("suite.yaml").cases
     assert (case.checks.names, case.ranks) == (["steps", "parity", "accuracy"], 2)
     ranks = gzip.decompress(Path("baseline-traces/net.jsonl.gz").read_bytes()).decode().strip().split("\n\n")
-    for trace, stored in zip(Gate.of(case.full).traces(), ranks, strict=True):
+    for trace, stored in zip(BaselineSource.of(case.full).traces(), ranks, strict=True):
         assert_whole(trace, stored.splitlines())
 
 

@@ -1,15 +1,15 @@
-"""Cases on real trainings, without Prefect."""
+"""Cases on real trainings, outside any flow."""
 
+import threading
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pandas as pd
 import pytest
-from suite_kit import processes_with, quick, write_suite
+from suite_kit import processes_with, quick, run_of, write_suite
 
 from instep.cases import attempts
-from instep.cases.attempts import Site, run_case
 from instep.errors import MachineError
+from instep.flows.case import validate_case
 from instep.launch.engines.local import LocalEngine
 from instep.records.results import Result
 from instep.records.store import CaseFolder
@@ -22,15 +22,16 @@ PARITY = "parity: {loss: {atol: 1e-4}}"
 
 @pytest.fixture
 def folder(instep_home):
-    return CaseFolder(instep_home / "case")
+    """Finds the one case's."""
+    return lambda: CaseFolder(next(instep_home.glob("runs/*/*/cases/*")))
 
 
 @pytest.fixture
-def run(tmp_path, folder):
-    def run(text, site=None, secrets=None):
-        [case] = load_suite(write_suite(tmp_path, text)).cases
-        case = replace(case, candidate=replace(case.candidate, secrets=secrets or {}))
-        outcome = run_case(case, folder, site or Site(cpu=True))
+def run(tmp_path):
+    def run(text, top="engine: {cpu: true}", **changes):
+        suite_run = run_of(load_suite(write_suite(tmp_path, text, top=top)))
+        vars(suite_run).update(changes)
+        outcome = validate_case(suite_run, suite_run.suite.cases[0])
         print(as_text(Result(checks=outcome.checks)))
         return outcome
 
@@ -53,7 +54,7 @@ def test_a_healthy_script_that_resumes_by_itself_passes_and_leaves_the_users_fil
     outcome = run(f"{PAIR}, args: [--checkpoint, last.pt], checks: {{{checks}}}")
     assert verdicts(outcome) == {"parity": "pass", "accuracy": "pass", "speed": "pass"}
     assert (tmp_path / "log.csv").read_text() == "mine" and not (tmp_path / "last.pt").exists()
-    history = pd.read_parquet(folder.history)
+    history = pd.read_parquet(folder().history)
     assert {"loss", "val_accuracy"} <= set(history.metric)
     assert [len(curve.values) for curve in outcome.checks[0].curves] == [24, 24]
     assert outcome.about["devices"]["backend"] == "gloo"
@@ -103,7 +104,7 @@ def test_the_step_check_runs_in_a_suite_and_a_known_fault_can_be_expected(run):
 def test_a_launch_command_passes(run, tmp_path, folder, command):
     outcome = run(f"command: '{command}', ranks: 2, checks: {{{PARITY}, accuracy: {{loss: {{max: 0.6}}}}}}")
     assert verdicts(outcome) == {"parity": "pass", "accuracy": "pass"}
-    assert len(list(folder.root.glob("candidate/trace-*"))) == 2
+    assert len(list(folder().root.glob("candidate/trace-*"))) == 2
     assert not (tmp_path / "outputs").exists()
 
 
@@ -120,11 +121,12 @@ def test_a_hang_ends_at_its_timeout_and_leaves_no_process(run, tmp_path):
     assert not processes_with(tmp_path)
 
 
-def test_a_secret_reaches_the_training_and_no_file_or_result(run, folder):
-    outcome = run(quick("leaky", "crash"), secrets={"TOKEN": "hunter2-hunter2"})
+def test_a_secret_reaches_the_training_and_no_file_or_result(run, folder, monkeypatch):
+    monkeypatch.setattr("instep.tasks.provision._load_secret", lambda variable, block: "hunter2-hunter2")
+    outcome = run(quick("leaky", "crash", more="secrets: {TOKEN: token}"))
     assert "the token *** was refused" in outcome.checks[0].log
     assert "hunter2" not in repr(outcome)
-    assert not [path for path in folder.root.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert not [path for path in folder().root.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
 class Unreliable:
@@ -156,28 +158,27 @@ LOST = MachineError("The node was lost.", passing=True)
 def test_a_broken_machine_is_tried_again_and_a_failed_check_never(run, monkeypatch, errors, score, verdict, calls):
     monkeypatch.setattr(attempts, "RETRY_SECONDS", (0, 0))
     engine = Unreliable(*errors)
-    outcome = run(quick("case", score), Site(engine=engine))
+    outcome = run(quick("case", score), engine=lambda progress: engine)
     assert (outcome.verdict, engine.calls, len(outcome.remarks)) == (verdict, calls, calls - 1)
 
 
 def test_required_gpus_that_are_missing_are_an_error(run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    [check] = run(quick("case", 1), Site(require_gpus=True)).checks
+    [check] = run(quick("case", 1), top="require_gpus: true").checks
     assert check.verdict == "error" and "GPUs are required" in check.summary
 
 
 def test_a_case_queues_while_another_measures_speed_and_can_be_cancelled_there(run):
-    heard = []
-    engine = LocalEngine(cancelled=lambda: bool(heard), progress=heard.append)
+    heard, stopped = [], threading.Event()
+    engine = LocalEngine(cancelled=stopped.is_set, progress=lambda line: (heard.append(line), stopped.set()))
     with LocalEngine().provision(1, cpu=True, alone=True), pytest.raises(MachineError, match="cancelled"):
-        run(quick("case", 1), Site(engine=engine, cancelled=engine.cancelled))
+        run(quick("case", 1), engine=lambda progress: engine, stopped=stopped)
     assert heard == ["waiting for devices that another case or run holds"]
 
 
 @pytest.mark.slow
-def test_a_preflight_comes_before_the_trainings_and_cases_share_it(run):
-    phases = []
-    site = Site(cpu=True, proofs={}, perform=lambda phase, label, work: phases.append(phase) or work())
-    outcomes = [run(quick("case", 1).replace("ranks: 1", "ranks: 2"), site) for _ in range(2)]
-    assert " ".join(phases) == "provision preflight train collect check provision train collect check"
+def test_cases_on_the_same_ranks_share_one_preflight(run, instep_home):
+    proofs = {}
+    outcomes = [run(quick("case", 1).replace("ranks: 1", "ranks: 2"), proofs=proofs) for _ in range(2)]
+    assert len(list(instep_home.glob("runs/*/*/cases/case/preflight"))) == 1
     assert all("a sum of ones is 2" in outcome.about["preflight"][-1] for outcome in outcomes)

@@ -1,16 +1,16 @@
 """Accepting real runs as baselines, and gating later ones against them."""
 
 import json
-import secrets
 import shutil
 from pathlib import Path
 
 import pytest
+from suite_kit import run_of
 
 from instep import InputError, read_history
-from instep.cases.attempts import run_case
-from instep.cases.run import Run, ready_suite
+from instep.cases.run import ready_suite
 from instep.cli import main
+from instep.flows.case import validate_case
 from instep.runs import past
 
 SCRIPT = Path(__file__).parent / "scripts" / "train.py"
@@ -22,9 +22,9 @@ def night(folder, checks, more="ranks: 1"):
     shutil.copy(SCRIPT, folder)
     case = f"name: net, script: train.py, reference: none, baseline: base.json, {more}, checks: {{{checks}}}"
     (folder / "suite.yaml").write_text(f"name: nightly\nengine: {{kind: local, cpu: true}}\ncases: [{{{case}}}]\n")
-    run = Run(ready_suite(str(folder / "suite.yaml")), secrets.token_hex(3))
+    run = run_of(ready_suite(str(folder / "suite.yaml")))
     (case,) = run.suite.cases
-    run.record(run_case(case, run.folder.case(case.name)))
+    run.record(validate_case(run, case))
     return run.folder, {check.check: check for check in run.result().checks}
 
 

@@ -9,8 +9,12 @@ from pydantic import TypeAdapter
 
 from instep import read_history
 from instep.gates import full_runs, limits
+from instep.gates.baseline import BaselineSource
 from instep.gates.full_options import FullOptions
+from instep.gates.histories import collect
+from instep.gates.judge import judge as judge_histories
 from instep.launch.engines.local import LocalEngine
+from instep.launch.pairs import train_reference
 from instep.launch.training import Runner
 from instep.records.setups import Setup
 from instep.records.store import CaseFolder
@@ -36,14 +40,19 @@ def train(folder, ours=(), theirs=(), *, ranks=2, **given):
     reference = None if theirs is None else replace(candidate, args=theirs, ranks=1)
     with LocalEngine().provision(ranks, cpu=True) as allocation:
         runner = Runner(allocation, CaseFolder(folder / "case"))
-        return full_runs.train_full(runner, candidate, reference, options(folder, **given))
+        asked = options(folder, **given)
+        seed = asked.seeds[0] if asked.seeds else 0
+        first = runner.train("candidate", replace(candidate, seed=seed))
+        wanted = first.ok and reference and asked.uses_reference()
+        second = train_reference(runner, replace(reference, seed=seed), first) if wanted else None
+        return full_runs.repeat(runner, full_runs.FullRuns.of(asked, first, second))
 
 
 def judge(runs, check, **given):
     """Judges the same trainings by other options."""
     asked = options(runs.options.folder, **given) if given else runs.options
-    runs = replace(runs, options=asked, gate=full_runs.Gate.of(asked))
-    return full_runs.judge(full_runs.collect(runs, CaseFolder(asked.folder / "case")), check)
+    runs = replace(runs, options=asked, baseline=BaselineSource.of(asked))
+    return judge_histories(collect(runs, CaseFolder(asked.folder / "case")), check)
 
 
 def causes(result):

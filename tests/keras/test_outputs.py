@@ -2,14 +2,13 @@
 
 import pytest
 from pydantic import ValidationError
+from suite_kit import validate_only_case
 
-from instep.cases.attempts import run_case
 from instep.errors import InputError
 from instep.gates.outputs.conditions import check_all_ranks
 from instep.gates.outputs.options import Compared, Condition, OutputRule
 from instep.gates.outputs.printed import shown
 from instep.gates.outputs.text import first_difference
-from instep.records.store import CaseFolder
 from instep.records.trace import Header, Logged, RankTrace
 from instep.suite.load import load_suite
 
@@ -31,7 +30,7 @@ if rank == 0:
 def run(tmp_path, checks, program="script: train.py"):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "suite.yaml").write_text(f"cases:\n  - {{{program}, ranks: 2, checks: {checks}}}\n")
-    return run_case(load_suite(tmp_path / "suite.yaml").cases[0], CaseFolder(tmp_path / "case")).checks[0]
+    return validate_only_case(load_suite(tmp_path / "suite.yaml")).checks[0]
 
 
 def test_files_are_required_counted_and_compared(tmp_path):

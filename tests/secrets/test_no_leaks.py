@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from suite_kit import validate_only_case
 
-from instep.cases.attempts import Site, run_case
+from instep.cases.attempts import Attempts
 from instep.cases.run import Run
 from instep.cli import main
 from instep.errors import InputError
@@ -60,20 +61,19 @@ def test_check_leaves_no_secret_of_a_crash(program, instep_home, capsys):
     assert not leaking(instep_home)
 
 
-def test_checks_judge_what_was_printed_and_their_watcher_sees_no_secret(tmp_path, instep_home):
+def test_checks_judge_what_was_printed_and_their_watcher_sees_no_secret(tmp_path, instep_home, monkeypatch):
     sides = {"env": {"MY_TOKEN": "LEAKED111ddd"}, "reference": {"env": {"MY_TOKEN": "LEAKED222eee"}}}
     checks = {"output": {"lines": "settings", "same": True}}
-    [case] = suite_of(tmp_path, script="train.py", args=ARGS, checks=checks, **sides).cases
-    seen = []
+    suite = suite_of(tmp_path, script="train.py", args=ARGS, checks=checks, **sides)
+    seen, add = [], Attempts.add
 
-    def perform(phase, label, work):
-        value = work()
-        if phase == "train":
-            assert not leaking(instep_home)
-        seen.extend([value] * (phase == "check"))
-        return value
+    def watch(attempts, result):
+        assert not leaking(instep_home)
+        seen.append(result)
+        add(attempts, result)
 
-    outcome = run_case(case, CaseFolder(instep_home / "case"), Site(cpu=True, perform=perform))
+    monkeypatch.setattr(Attempts, "add", watch)
+    outcome = validate_only_case(suite)
     assert [finding.cause for finding in seen[0].findings] == ["output-differs"]  # in nothing but the tokens
     assert "LEAKED" not in repr([seen, outcome])
     assert outcome.about["candidate"]["args"] == ["--api-key", "***", "--db=postgres://u:***@db.invalid/x", *ARGS[3:]]

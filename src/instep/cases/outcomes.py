@@ -1,10 +1,11 @@
 """All that is known of a finished case, and its file, from which a retried run takes the cases that passed."""
 
 import json
+import traceback
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from instep.errors import InputError
+from instep.errors import InputError, MachineError
 from instep.records.folders import write_whole
 from instep.records.results import CheckResult, Verdict, worst
 from instep.records.store import CaseFolder
@@ -42,6 +43,14 @@ class Outcome:
         """That of the first check with the case's verdict."""
         check = next(check for check in self.checks if check.verdict == self.verdict)
         return f"{check.check}: {gist(check)}"
+
+
+def error_result(check: str, error: Exception) -> CheckResult:
+    """Call it while the error is being handled."""
+    if isinstance(error, InputError | MachineError | OSError):
+        return CheckResult(check=check, verdict=Verdict.ERROR, summary=str(error))
+    summary = f"instep itself broke, with {type(error).__name__}: {error}"
+    return CheckResult(check=check, verdict=Verdict.ERROR, summary=summary, log=traceback.format_exc())
 
 
 def write_outcome(folder: CaseFolder, outcome: Outcome) -> None:

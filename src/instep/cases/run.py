@@ -7,18 +7,19 @@ import shlex
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
 from instep.cases import provenance
-from instep.cases.attempts import check_ready, not_started
-from instep.cases.outcomes import Attempt, Outcome, read_outcome, write_outcome
+from instep.cases.outcomes import Attempt, Outcome, error_result, read_outcome, write_outcome
 from instep.errors import InputError, MachineError
+from instep.gates.baseline import BaselineSource
 from instep.launch.engines import hardware
 from instep.launch.engines.base import Engine
 from instep.launch.engines.choice import engine_for
 from instep.launch.engines.local import count_gpus
+from instep.launch.environment import check_startable
 from instep.records.results import Result, Verdict
 from instep.runs import past
 from instep.runs.store import create_run, write_result
@@ -39,9 +40,11 @@ def ready_suite(suite: str, cases: Sequence[str] = ()) -> Suite:
     ]
     for case in chosen.cases:
         try:
-            check_ready(case)
+            for side in case.sides:
+                check_startable(side)
+            BaselineSource.of(case.full)
         except InputError as error:
-            problems.append(str(error))
+            problems.append(f"Case {case.name}: {error}")
     if problems:
         raise InputError("\n".join(problems[:10]))
     return chosen
@@ -126,8 +129,7 @@ class Run:
 
     def result(self) -> Result:
         """Covers every case. One that has not finished counts as an error."""
-        unfinished = MachineError("The run had not finished this case when its result was written.")
-        outcomes = [self.outcomes.get(case.name) or not_started(case, unfinished) for case in self.suite.cases]
+        outcomes = [self.outcomes.get(case.name) or _unfinished(case) for case in self.suite.cases]
         about = copy.deepcopy(self.about)
         for outcome in outcomes:
             about["versions"] = outcome.about.get("versions", {}).get("candidate", {}) | about["versions"]
@@ -155,6 +157,12 @@ class Run:
             "remarks": [*remarks, *outcome.remarks],
             "reproduce": shlex.join(["instep", "run", str(self.suite.path), f"--case={outcome.case}"]),
         }
+
+
+def _unfinished(case: Case) -> Outcome:
+    error = MachineError("The run had not finished this case when its result was written.")
+    checks = [replace(error_result(name, error), case=case.name) for name in case.checks.names]
+    return Outcome(case=case.name, checks=checks, about=provenance.of_case(case))
 
 
 def _now() -> str:

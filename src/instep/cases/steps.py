@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Collection
 from dataclasses import replace
 
-from instep.gates.baseline import Gate
+from instep.gates.baseline import BaselineSource
 from instep.gates.full_options import FullOptions
 from instep.gates.scorecard import ACCEPT
 from instep.launch.training import Runner, broken
@@ -27,7 +27,7 @@ def check_steps_with_baseline(
     allow: Collection[str] = (),
 ) -> CheckResult:
     """Unless the accepted trace still holds, it leaves a new one in the case's folder for `baseline accept`."""
-    gate = Gate.of(options)
+    gate = BaselineSource.of(options)
     paired = reference and check_steps(runner, candidate, reference, steps=steps, strict=strict, allow=allow)
     if paired and (gate is None or paired.verdict == Verdict.ERROR):
         return paired

@@ -21,7 +21,7 @@ from instep.runs.stored_traces import read_traces
 
 
 @dataclass(frozen=True)
-class Gate:
+class BaselineSource:
     """Holds one of `own`, `foreign` and `absent`."""
 
     path: Path
@@ -30,7 +30,7 @@ class Gate:
     absent: str = ""
 
     @classmethod
-    def of(cls, options: FullOptions) -> "Gate | None":
+    def of(cls, options: FullOptions) -> "BaselineSource | None":
         """None for a case without a baseline. Raises InputError if its file is there but can't be read."""
         if options.baseline is None or (path := options.baseline_path) is None:
             return None

@@ -18,7 +18,8 @@ class FullOptions:
     history: HistoryFile | None = None
     baseline: BaselineFile | None = None
     seeds: tuple[int, ...] = ()  # empty: the set-up's own
-    compares_outputs: bool = False  # files or printed lines, with the reference's
+    has_reference: bool = False
+    comparing: tuple[str, ...] = ()  # the registered gates that need the reference
     folder: Path = field(default_factory=Path.cwd)  # the suite's
 
     @property
@@ -28,6 +29,16 @@ class FullOptions:
     @property
     def baseline_path(self) -> Path | None:
         return user_path(self.baseline.path, self.folder) if self.baseline else None
+
+    def uses_reference(self, check: str | None = None) -> bool:
+        """Whether that check, or any, compares with the reference."""
+        uses = {
+            "parity": any(tolerance.against != "baseline" for tolerance in (self.parity or {}).values()),
+            "accuracy": any(limit.relative and limit.against != "baseline" for limit in (self.accuracy or {}).values()),
+            "speed": bool(self.speed and self.speed.needs_reference),
+            **dict.fromkeys(self.comparing, True),
+        }
+        return uses.get(check, False) if check else any(uses.values())
 
     def verify(self, ranks: int, reference_ranks: int | None) -> None:
         """Refuses, before anything starts, a check that could compare nothing."""

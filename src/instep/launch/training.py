@@ -39,6 +39,8 @@ class Runner:
     progress: Callable[[str], None] = lambda _: None
     cancelled: Callable[[], bool] = lambda: False
     remarks: list[str] = field(default_factory=list)  # what the guards had to say, for the report
+    started: list["Running"] = field(default_factory=list)
+    attend: Callable[["Running"], Training] = lambda running: running.follow()  # a flow makes this a task run
 
     def train(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Training:
         with self.start(name, setup, plan) as running:
@@ -47,6 +49,8 @@ class Runner:
     @contextmanager
     def start(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Iterator["Running"]:
         """Starts a training, and ends it on leaving the block."""
+        if self.cancelled():
+            raise MachineError("The run was cancelled.")
         files = self.folder.training(name)
         files.output.mkdir()
         (files.work / "data").mkdir(parents=True)
@@ -77,6 +81,7 @@ class Runner:
         )
         job = self.allocation.start(spec)
         running = Running(self, name, setup, plan, files, job, Watch(files, len(processes)))
+        self.started.append(running)
         try:
             yield running
         finally:
@@ -104,6 +109,10 @@ class Running:
         return self._unconcealed
 
     def wait(self) -> Training:
+        return self.runner.attend(self)
+
+    def follow(self) -> Training:
+        """Watches the processes to their end."""
         self.runner.progress(f"{self.name}: training on {count_ranks(self.setup.ranks)}")
         started = reported = time.monotonic()
         while (ending := self.watch.poll(wait_for_exit=not self.plan.controls.pinned_weights)) is None:

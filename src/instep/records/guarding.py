@@ -20,7 +20,7 @@ def chosen_guard() -> GuardChoice:
     name = os.environ.get("INSTEP_GUARD") or "auto"
     if name not in GUARD_CHOICES:
         raise InputError(f"INSTEP_GUARD must be one of {', '.join(GUARD_CHOICES)}, not {name!r}.")
-    return name  # type: ignore[return-value]
+    return name
 
 
 @dataclass(frozen=True)

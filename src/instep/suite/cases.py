@@ -122,7 +122,8 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int, guard:
         baseline=entry.baseline,
         seeds=entry.seeds or (),
         folder=folder,
-        compares_outputs=bool(checks.comparing),
+        has_reference=reference is not None,
+        comparing=tuple(checks.comparing),
     )
     for path in filter(None, (entry.history and entry.history.path, *(checks.files or ()))):
         user_path(path, candidate.cwd)  # they are looked for only once the trainings are over

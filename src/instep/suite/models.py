@@ -7,10 +7,10 @@ from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, create_model, field_validator, model_validator
 
 from instep.gates.limits import Accuracy, BaselineFile, HistoryFile, Options, Parity, Positive, Seeds, SpeedLimits
-from instep.gates.outputs.options import Conditions, Files, OutputRule
+from instep.gates.registry import GATES
 from instep.launch.engines.slurm_options import SlurmOptions
 from instep.records.guarding import GuardChoice
 from instep.stepcheck.causes import check_allowed
@@ -89,8 +89,12 @@ class ReloadOptions(Section):
     """It has none."""
 
 
-class Checks(Options):
-    """A field for each check. `procedures.cases` says what runs it."""
+_GATE_FIELDS: dict[str, Any] = {name: (gate.options | None, None) for name, gate in GATES.items()}
+_RegisteredGates: Any = create_model("_RegisteredGates", __base__=Options, **_GATE_FIELDS)
+
+
+class Checks(_RegisteredGates):  # type: ignore[misc]
+    """A field for each check, those of `gates.registry` among them."""
 
     steps: StepOptions | None = None
     parity: Parity | None = None
@@ -98,9 +102,6 @@ class Checks(Options):
     speed: SpeedLimits | None = None
     resume: ResumeOptions | None = None
     reload: ReloadOptions | None = None
-    files: Files | None = None
-    output: OutputRule | None = None
-    all_ranks: Conditions | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -120,14 +121,12 @@ class Checks(Options):
 
     @property
     def names(self) -> list[str]:
-        return [name for name, options in self if options is not None]
+        return sorted((name for name, options in self if options is not None), key=GATES.__contains__)
 
     @property
     def comparing(self) -> list[str]:
-        """Those of `files` and `output` that need a reference."""
-        rules: dict[str, list[Any]]
-        rules = {"files": list((self.files or {}).values()), "output": [self.output] if self.output else []}
-        return [name for name, own in rules.items() if any(rule.compares for rule in own)]
+        """The registered gates that need a reference."""
+        return [name for name in self.names if name in GATES and GATES[name].needs_reference(getattr(self, name))]
 
 
 class Side(Section):

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from instep.gates.outputs.options import Condition
+from instep.gates.gate import Gate
+from instep.gates.outputs.options import Condition, Conditions
 from instep.gates.scorecard import Scorecard
 from instep.histories.frame import suggest
 from instep.records.numbers import counted, short
@@ -54,3 +55,11 @@ def _describe(condition: Condition) -> str:
     parts = [f"at least {short(condition.min)}"] if condition.min is not None else []
     parts += [f"at most {short(condition.max)}"] if condition.max is not None else []
     return " and ".join([*parts, *["the same on all ranks"] * condition.same]) or "finite"
+
+
+ALL_RANKS = Gate(
+    name="all_ranks",
+    options=Conditions,
+    judge=lambda histories, asked: check_all_ranks(asked, histories.candidate.traces, histories.candidate.setup.ranks),
+    reads_histories=False,
+)

@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from instep.gates.outputs.options import FileRule
+from instep.gates.gate import Gate
+from instep.gates.outputs.options import FileRule, Files
 from instep.gates.outputs.text import first_difference, limit_of
 from instep.gates.scorecard import Scorecard
 from instep.launch.refusals import remark
@@ -79,3 +80,12 @@ def _lines(path: Path) -> list[str] | None:
         return None
     text = decode(path.read_bytes())
     return None if "\0" in text else text.splitlines()
+
+
+FILES = Gate(
+    name="files",
+    options=Files,
+    judge=lambda histories, rules: check_files(rules, histories.candidate, histories.reference),
+    needs_reference=lambda rules: any(rule.compares for rule in rules.values()),
+    reads_histories=False,
+)

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from instep.gates.gate import Gate
 from instep.gates.outputs.options import OutputRule
 from instep.gates.outputs.text import first_difference, limit_of
 from instep.gates.scorecard import Scorecard
@@ -63,3 +64,12 @@ def shown(log: Path, pattern: str) -> list[str]:
     with log.open(encoding="utf-8", errors="replace", newline="\n") as file:
         lines = (_COLOURS.sub("", line).rstrip().rpartition("\r")[2] for line in file)
         return [_TIMINGS.sub("TIME", line) for line in lines if re.search(pattern, line)]
+
+
+OUTPUT = Gate(
+    name="output",
+    options=OutputRule,
+    judge=lambda histories, rule: check_output(rule, histories.candidate, histories.reference),
+    needs_reference=lambda rule: rule.compares,
+    reads_histories=False,
+)

@@ -46,8 +46,8 @@ class JobSpec:
     @classmethod
     def from_json(cls, sent: dict[str, Any]) -> "JobSpec":
         processes = [Process(**process | {"cwd": Path(process["cwd"])}) for process in sent["processes"]]
-        paths = {"files": TrainingFolder(Path(sent["files"])), "temporary": Path(sent["temporary"])}
-        return cls(**sent | paths | {"processes": processes})
+        typed: dict[str, Any] = {"files": TrainingFolder(Path(sent["files"])), "processes": processes}
+        return cls(**sent | typed | {"temporary": Path(sent["temporary"])})
 
 
 class Job(Protocol):

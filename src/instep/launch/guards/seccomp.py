@@ -82,7 +82,7 @@ class Call:
     def lend(self, descriptor: int, flags: int) -> int:
         """Opens the same file in the calling process, and returns its number there."""
         request = bytearray(struct.pack("Q4I", self.id, 0, descriptor, 0, flags & os.O_CLOEXEC))
-        return fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, request)
+        return int(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, request))
 
     def answer(self, result: int | None) -> None:
         """None lets the kernel make the call. A negative result is an error's number."""
