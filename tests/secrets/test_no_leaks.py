@@ -5,13 +5,13 @@ import subprocess
 import sys
 
 import pytest
-from suite_kit import validate_only_case
+from suite_kit import validate_case, validate_only_case
 
 from instep.cases.attempts import Attempts
 from instep.cases.run import Run
 from instep.cli import main
 from instep.errors import InputError
-from instep.gates.baseline import Gate
+from instep.gates.baseline import BaselineSource
 from instep.launch.engines.local import LocalEngine
 from instep.launch.training import Runner
 from instep.records.store import CaseFolder
@@ -157,11 +157,11 @@ def test_a_baseline_that_holds_secrets_still_gates_its_cases_and_loses_them_when
         history=history,
         checks=checks,
     )
-    assert [Gate.of(case.full).own.origin.ranks for case in suite.cases] == [0, 1]
+    assert [BaselineSource.of(case.full).own.origin.ranks for case in suite.cases] == [0, 1]
 
     run = Run(suite.only(["train[api-key=***] #2"]), "abc123")
     [case] = run.suite.cases
-    run.record(run_case(case, run.folder.case(case.name), Site(cpu=True)))
+    run.record(validate_case(run, case))
     assert main(["baseline", "accept", str(run.folder.root)]) == 0
     accepted = (tmp_path / "baseline.json").read_text()
     assert list(json.loads(accepted)["cases"]) == [case.name for case in suite.cases]
