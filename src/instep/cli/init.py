@@ -74,7 +74,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _without_secrets(setup: Setup) -> tuple[Setup, list[str]]:
     """A suite gets committed, so each secret gives way to a variable: the one that holds it, or a new one."""
-    words, variables = [*setup.command, *setup.args], []
+    words = [*setup.command, *setup.args]
+    variables: list[str] = []
     exported = {value: name for name, value in os.environ.items() if is_secret(name, value) and name.isidentifier()}
     for name, value in sorted(setup.concealer.found, key=lambda secret: -len(secret[1])):
         stem = re.sub(r"[^A-Z0-9]+", "_", name.upper()).strip("_")
