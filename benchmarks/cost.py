@@ -19,7 +19,9 @@ from instep.records.plan import Plan
 from instep.records.setups import Setup
 from instep.records.store import CaseFolder
 from instep.records.trace import BUCKETS, Header, RankTrace, Step, pack
-from instep.stepcheck.comparison import compare
+from instep.stepcheck.comparison import apply_rules
+from instep.stepcheck.measure.samples import count_samples
+from instep.stepcheck.measure.walk import measure as measure_pair
 from instep.stepcheck.sides import Side
 
 WORKLOAD = Path(__file__).with_name("workload.py").absolute()
@@ -93,7 +95,9 @@ def comparing(steps, tensors):
 
     def once():
         began = time.perf_counter()
-        assert compare(Side(traces), Side(traces[:1])).compared == steps
+        candidate, reference = Side(traces), Side(traces[:1])
+        table = apply_rules(measure_pair(candidate, reference, count_samples(candidate, reference))).table
+        assert sum(not row.is_zero for row in table.rows) == steps
         return time.perf_counter() - began
 
     return once

@@ -224,6 +224,6 @@ def test_accelerate_launch(check):
 
 
 def test_the_command_imports_no_framework_and_no_prefect():
-    code = "import sys, instep.cli.check, instep.stepcheck.experiments; print(*sys.modules)"
+    code = "import sys, instep.cli.check, instep.stepcheck.driver, instep.render.steps.result; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"torch", "tensorflow", "prefect", "pandas", "pydantic", "matplotlib"}.isdisjoint(loaded)

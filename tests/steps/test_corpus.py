@@ -2,7 +2,7 @@ import pytest
 from corpus import keras_cases
 from corpus.cases import CASES
 
-from instep.stepcheck.causes import CAUSES
+from instep.stepcheck.rules.registry import causes
 
 
 def causes_of(case):
@@ -19,7 +19,7 @@ def tiered():
 
 
 def test_the_corpus_has_every_cause():
-    assert set(CAUSES) <= set().union(*map(causes_of, [*CASES, *keras_cases.CASES]))
+    assert set(causes()) <= set().union(*map(causes_of, [*CASES, *keras_cases.CASES]))
 
 
 @pytest.mark.parametrize("case", list(tiered()))

@@ -11,9 +11,10 @@ from instep.launch.training import Runner, broken
 from instep.records.folders import write_whole
 from instep.records.results import CheckResult, Finding, Verdict, worst
 from instep.records.setups import Setup, Training
+from instep.render.steps.result import as_result
 from instep.runs.measured import Measured, hardware_of
 from instep.runs.stored_traces import packed
-from instep.stepcheck.experiments import check_steps, check_steps_against, record_steps
+from instep.stepcheck.driver import check_steps, check_steps_against, record_steps
 
 
 def check_steps_with_baseline(
@@ -28,12 +29,15 @@ def check_steps_with_baseline(
 ) -> CheckResult:
     """Unless the accepted trace still holds, it leaves a new one in the case's folder for `baseline accept`."""
     gate = BaselineSource.of(options)
-    paired = reference and check_steps(runner, candidate, reference, steps=steps, strict=strict, allow=allow)
+    paired = None
+    if reference:
+        found = check_steps(runner, candidate, reference, steps=steps, strict=strict, allow=allow)
+        paired = as_result(found, runner.allocation.devices)
     if paired and (gate is None or paired.verdict == Verdict.ERROR):
         return paired
     assert gate is not None, "a case without a reference has a baseline"
     if accepted := gate.traces():
-        stored = check_steps_against(runner, candidate, accepted, strict=strict, allow=allow)
+        stored = as_result(check_steps_against(runner, candidate, accepted, strict=strict, allow=allow))
         stored.details += gate.notes
         if stored.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE):
             _record(runner, candidate, options, steps)

@@ -17,7 +17,6 @@ from instep.records.setups import Setup
 from instep.runs.destinations import Destinations
 from instep.runs.output_kinds import RESULT
 from instep.runs.store import create_run, write_result
-from instep.stepcheck.causes import check_allowed
 
 
 def positive(text: str) -> int:
@@ -51,6 +50,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from instep.stepcheck.rules.registry import check_allowed  # not above, as NumPy would slow --help
+
     check_allowed(options.allow)
     candidate = _candidate(options)
     reference = _reference(candidate, options)
@@ -58,15 +59,17 @@ def run(options: argparse.Namespace) -> int:
         check_startable(setup)
     destinations = Destinations({"--json": (options.json, RESULT)}, inputs=[candidate.script, reference.script])
     from instep.launch.training import Runner
-    from instep.stepcheck.experiments import check_steps
+    from instep.render.steps.result import as_result
+    from instep.stepcheck.driver import check_steps
 
     folder = create_run("check")
     with LocalEngine().provision(max(candidate.ranks, reference.ranks), cpu=options.cpu) as allocation:
         runner = Runner(allocation, folder.case("check"), progress=_show_progress)
-        check = check_steps(
+        found = check_steps(
             runner, candidate, reference, steps=options.steps, strict=options.strict, allow=options.allow
         )
     _show_progress("")
+    check = as_result(found, allocation.devices)
     check.details += runner.remarks
     check.case = candidate.script.stem if candidate.script else candidate.title
     devices = allocation.devices

@@ -1,1 +1,1 @@
-"""The step check: experiments, their measurement, and the rules that name a cause."""
+"""The step check: experiments, their measurement, and the rules that name a cause. It holds no wording."""

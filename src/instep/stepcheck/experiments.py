@@ -1,278 +1,223 @@
-"""The step check: a short pinned pair of trainings, and further ones only where the first leaves a doubt."""
+"""Which trainings the step check needs: a short pinned pair, and further ones only where that leaves a doubt.
 
-import contextlib
-import shutil
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+Nothing here trains. `next_experiment` chooses from the evidence so far, and `learn` takes in what came of it.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from instep.launch.matching import Matching
-from instep.launch.pairs import as_reference, follow
-from instep.launch.training import Runner, broken, count_ranks
 from instep.records.plan import Plan
-from instep.records.results import CheckResult, Finding, Verdict
-from instep.records.setups import Setup, Training
-from instep.records.trace import RankTrace
-from instep.stepcheck import data_rules, gradients, logged, state, verdict
-from instep.stepcheck.comparison import UNEXPLAINED, Comparison, compare
+from instep.stepcheck.comparison import Comparison, apply_rules
+from instep.stepcheck.evidence import UNEXPLAINED
+from instep.stepcheck.measure.logged import against_one_shard
+from instep.stepcheck.measure.samples import count_samples
+from instep.stepcheck.measure.table import Table
+from instep.stepcheck.measure.walk import measure
+from instep.stepcheck.measure.weights import differing_weights
+from instep.stepcheck.rules.schedule import ScheduleDiffers
+from instep.stepcheck.rules.start import Redrawn
 from instep.stepcheck.sides import Side
 
-DEFAULT_STEPS = 40
-_BEYOND_DOUBT = ("gradients-not-synced", "ranks-start-apart", "not-finite")
+
+class Question(Enum):
+    """What an experiment settles. Each is asked at most once, and in this order."""
+
+    FIRST = auto()  # do the sides differ?
+    REPEATABLE = auto()  # does the candidate start from the same weights twice?
+    REDRAWN = auto()  # do the sides differ once both start from the same noise?
+    SAME_SAMPLES = auto()  # or once the reference can read all that the candidate did?
+    RECURS = auto()  # does a gap come again under other pins, and what shape has it?
+    ROUNDING = auto()  # how large a gap does rounding alone make?
+    ONE_SHARD = auto()  # is a logged figure that of rank 0's shard?
+    WHOLE_EPOCHS = auto()  # do the schedules differ where no epoch is shortened?
 
 
-class _Ended(Exception):
-    """The check can go no further."""
-
-    def __init__(self, result: CheckResult) -> None:
-        self.result = result
-
-
-def check_steps(
-    runner: Runner,
-    candidate: Setup,
-    reference: Setup,
-    *,
-    steps: int | None = None,
-    strict: bool = False,
-    allow: Collection[str] = (),
-) -> CheckResult:
-    run = _Run(runner, candidate, reference, Plan.step_check(steps or DEFAULT_STEPS))
-    try:
-        comparison, data_findings = run.investigate()
-        result = verdict.conclude(run.title, comparison, data_findings, strict=strict, allow=allow)
-    except _Ended as ended:
-        result = ended.result
-    finally:
-        for training in run.trainings:
-            shutil.rmtree(training.files.work, ignore_errors=True)
-            shutil.rmtree(training.files.written, ignore_errors=True)  # checkpoints of junk
-            shutil.rmtree(training.files.objects, ignore_errors=True)
-    result.details.append(f"Ran on {runner.allocation.devices.describe()}.")
-    return result
-
-
-def record_steps(runner: Runner, setup: Setup, steps: int | None = None) -> Training:
-    """A pinned run whose trace can be stored. No later run can confirm it, so its kinks are smoothed at once."""
-    run = _Run(runner, setup, setup, Plan.step_check(steps or DEFAULT_STEPS).confirming())
-    return run.train_candidate()
-
-
-def check_steps_against(
-    runner: Runner, setup: Setup, accepted: list[RankTrace], *, strict: bool = False, allow: Collection[str] = ()
-) -> CheckResult:
-    """Tonight's run against a trace from `record_steps`."""
-    tonight = record_steps(runner, setup, accepted[0].facts.budget)
-    if missing := _missing_patches(tonight):
-        return missing
-    if not tonight.ok:
-        return broken("steps", "candidate", tonight)
-    comparison = compare(Side(tonight.traces), Side(accepted))
-    if comparison.has(*UNEXPLAINED) or comparison.logged.may_be_timings:
-        plan = Plan.load(str(tonight.files.plan)).nudged()
-        if (twin := runner.train("steps-nudged", setup, plan)).ok:
-            noise = compare(Side(twin.traces), Side(tonight.traces)).as_noise()
-            comparison = compare(Side(tonight.traces), Side(accepted), noise=noise)
-    title = f"{setup.title}: {count_ranks(len(tonight.traces))} against the accepted trace"
-    return verdict.conclude(title, comparison, _data_findings(tonight, None), strict=strict, allow=allow)
-
-
-@dataclass
-class _Run:
-    runner: Runner
-    candidate: Setup
-    reference: Setup
+@dataclass(frozen=True)
+class Experiment:
+    question: Question
     plan: Plan
-    matching: Matching = field(default_factory=Matching)
-    trainings: list[Training] = field(default_factory=list)
-    title: str = ""
+    matching: Matching
 
-    def investigate(self) -> tuple[Comparison, list[Finding]]:
-        candidate, reference = self._pair()
-        data_findings = _data_findings(candidate, reference)
-        comparison = _compare(candidate, reference)
-        if comparison.has("start-differs") and (reason := self._harmless_start(comparison.candidate)):
-            redrawn = state.differing_weights(comparison.candidate, comparison.reference)
-            if redrawn:
-                self.plan = replace(self.plan, controls=replace(self.plan.controls, redrawn_weights=redrawn))
-                comparison = _compare(*self._pair())
-                data_findings.append(state.redrawn_note(redrawn, reason))
-        before = self.plan
-        if comparison.has("data-differs") and self._can_export(candidate):
-            self.plan = replace(self.plan, observed=replace(self.plan.observed, sample_copies=True))
-        if comparison.logged.skipped and comparison.logged.shortened:
-            whole = tuple(sorted(comparison.logged.shortened))
-            self.plan = replace(self.plan, controls=replace(self.plan.controls, whole_loaders=whole))
-        if self.plan != before:
-            comparison = _compare(*self._pair())
-        comparison = self._confirm(comparison) if _is_in_doubt(comparison) else comparison
-        self._confirm_schedule(comparison)
-        return comparison, data_findings
 
-    def _confirm_schedule(self, comparison: Comparison) -> None:
-        """A schedule may be sized by the epoch, so a difference within a short epoch must hold in a whole one."""
-        finding = next((f for f in comparison.findings if f.cause == "schedule-differs" and f.limit is not None), None)
-        epochs = [one for one in comparison.candidate.traces[0].passes if one.training]
-        shortened = sorted({one.loader for one in epochs if one.dropped})
-        if finding and shortened and finding.step not in [one.first_step for one in epochs[1:]]:
-            controls = replace(self.plan.controls, whole_loaders=(*self.plan.controls.whole_loaders, *shortened))
-            self.plan = replace(self.plan, controls=controls).confirming(False)
-            whole = [f for f in _compare(*self._pair()).findings if f.stage == "lr"]
-            comparison.findings = [*(f for f in comparison.findings if f is not finding), *whole]
+@dataclass(frozen=True)
+class Outcome:
+    """What an experiment's trainings left. A side that it did not train is None."""
 
-    def _harmless_start(self, candidate: Side) -> str | None:
-        """Why no reference could be expected to start from the candidate's weights."""
-        if candidate.facts.initialised_in_shards:
-            return "are initialised shard by shard, so their values depend on the rank count"
-        again = self.runner.train("steps-candidate", self.candidate, replace(self.plan, steps=1))
-        self.trainings.append(again)
-        if again.ok and Side(again.traces).records and state.differing_weights(candidate, Side(again.traces)):
-            return "start from other values in every run, as the script takes its seed from the clock or the system"
-        return None
+    candidate: Side | None
+    reference: Side | None
+    plan: Plan  # with the accumulation count that the candidate turned out to have
+    matching: Matching  # as the reference's attempts corrected it
 
-    def _confirm(self, earlier: Comparison) -> Comparison:
-        self.plan = replace(self.plan, controls=replace(self.plan.controls, pin_seed=1)).confirming()
-        self.matching = replace(self.matching, merge_evaluation=True)
-        candidate, reference = self._pair()
-        comparison = _compare(candidate, reference, earlier)
-        if comparison.has(*UNEXPLAINED) or comparison.logged.may_be_timings:
-            twin = self._follow("steps-nudged", candidate, self.plan.nudged(), self.matching)
-            noise = _compare(twin, reference).as_noise()
-            comparison = compare(comparison.candidate, comparison.reference, earlier, noise)
-        if comparison.logged.may_be_one_shard:
-            matching = replace(self.matching, evaluate_rank=0, merge_evaluation=False)
-            shard = logged.values(self._follow("steps-one-shard", candidate, self.plan, matching).traces[0])
-            ours = logged.values(candidate.traces[0])
-            for finding in comparison.logged.findings:
-                keys = [key for key in ours if key[0] == finding.metric and key in shard]
-                if (
-                    finding.severity == "fault"
-                    and keys
-                    and all(logged.close(ours[k].value, shard[k].value) for k in keys)
-                ):
-                    logged.as_one_shard(finding)
-        return comparison
 
-    def train_candidate(self) -> Training:
-        """Trains it, and again if its accumulation count turns out not to fit the shortened epochs."""
-        for _ in range(4):
-            training = self.runner.train("steps-candidate", self.candidate, self.plan)
-            self.trainings.append(training)
-            count = _better_accumulation(training, self.plan.controls.accumulation) if training.ok else None
-            if count is None:
-                break
-            self.plan = replace(self.plan, controls=replace(self.plan.controls, accumulation=count))
-        return training
+@dataclass(frozen=True)
+class Inquiry:
+    """The evidence so far."""
 
-    def _pair(self) -> tuple[Training, Training]:
-        with contextlib.ExitStack() as started:
-            plan, waiting = self.plan, None
-            if self.runner.allocation.devices.kind == "cpu":
-                # It imports its framework meanwhile. On GPUs it would take memory that the candidate needs.
-                following = as_reference(plan, self.matching)
-                waiting = started.enter_context(self.runner.start("steps-reference", self.reference, following))
-            candidate = self.train_candidate()
-            self._require_comparable(candidate)
-            reference, self.matching = follow(
-                self.runner, "steps-reference", self.reference, candidate, plan, self.matching, waiting
+    asked: tuple[Question, ...]
+    plan: Plan  # that of the latest pair
+    matching: Matching
+    comparison: Comparison
+    other_script: bool  # the reference is not the candidate's script
+    doubted: Comparison | None = None  # the comparison that this one was made to confirm
+    unrepeatable: bool = False
+
+    @classmethod
+    def after_first_pair(cls, outcome: Outcome, *, other_script: bool) -> "Inquiry":
+        assert outcome.candidate and outcome.reference
+        table = measure(outcome.candidate, outcome.reference, count_samples(outcome.candidate, outcome.reference))
+        return cls((Question.FIRST,), outcome.plan, outcome.matching, apply_rules(table), other_script)
+
+    @property
+    def table(self) -> Table:
+        return self.comparison.table
+
+    def conclusion(self) -> Comparison:
+        """The latest comparison, with what only the experiments know."""
+        if not (names := list(self.plan.controls.redrawn_weights)):
+            return self.comparison
+        note = Redrawn(
+            step=0,
+            tensor=names[0],
+            count=len(names),
+            reason="unrepeatable" if self.unrepeatable else "initialised-in-shards",
+        )
+        return replace(self.comparison, evidence=[*self.comparison.evidence, note])
+
+
+def next_experiment(inquiry: Inquiry) -> Experiment | None:
+    for question, design in _DESIGNS.items():
+        if question.value > inquiry.asked[-1].value and (wanted := design(inquiry)):
+            return Experiment(question, *wanted)
+    return None
+
+
+def learn(inquiry: Inquiry, experiment: Experiment, outcome: Outcome) -> Inquiry:
+    inquiry = replace(inquiry, asked=(*inquiry.asked, experiment.question))
+    table, doubted = inquiry.table, inquiry.doubted
+    match experiment.question, outcome.candidate, outcome.reference:
+        case Question.REPEATABLE, again, _:
+            differs = again and again.records and differing_weights(table.candidate, again)
+            return replace(inquiry, unrepeatable=bool(differs))
+        case Question.ROUNDING, _, Side() as twin:
+            noise = measure(twin, table.reference, table.samples).as_noise()
+            table = measure(table.candidate, table.reference, table.samples, doubted.table if doubted else None, noise)
+            return replace(inquiry, comparison=apply_rules(table, doubted))
+        case Question.ONE_SHARD, _, Side() as shard:
+            table = replace(table, figures=against_one_shard(table.figures, table.candidate, shard))
+            return replace(inquiry, comparison=apply_rules(table, doubted))
+        case Question.WHOLE_EPOCHS, Side() as candidate, Side() as reference:
+            whole = apply_rules(measure(candidate, reference, table.samples))
+            evidence = [one for one in inquiry.comparison.evidence if not isinstance(one, ScheduleDiffers)]
+            evidence += [one for one in whole.evidence if one.stage == "lr"]
+            return replace(inquiry, comparison=Comparison(table, evidence))
+        case question, Side() as candidate, Side() as reference:
+            doubted = inquiry.comparison if question is Question.RECURS else None
+            # The samples stay those of the first pair, whose loaders no experiment has changed.
+            table = measure(candidate, reference, table.samples, doubted.table if doubted else None)
+            comparison = apply_rules(table, doubted)
+            return replace(
+                inquiry, plan=outcome.plan, matching=outcome.matching, comparison=comparison, doubted=doubted
             )
-        self.trainings.append(reference)
-        if missing := _missing_patches(reference):
-            raise _Ended(missing)
-        if not reference.ok:
-            raise _Ended(broken("steps", "reference", reference))
-        self._name(candidate, reference)
-        return candidate, reference
-
-    def _follow(self, name: str, candidate: Training, plan: Plan, matching: Matching) -> Training:
-        training, _ = follow(self.runner, name, self.reference, candidate, plan, matching)
-        self.trainings.append(training)
-        if not training.ok or not training.traces:
-            raise _Ended(broken("steps", "reference", training))
-        return training
-
-    def _require_comparable(self, candidate: Training) -> None:
-        side = Side(candidate.traces)
-        self.title = f"{self.candidate.title}: {count_ranks(side.world or self.candidate.ranks)}"
-        if unsupported := side.facts.unsupported:
-            message = f"The step check can't vouch for {unsupported[0]}."
-            self._inconclusive("unsupported", message, "A suite's parity, accuracy and speed checks still work on it.")
-        if missing := _missing_patches(candidate):
-            raise _Ended(missing)
-        if not candidate.ok:
-            raise _Ended(broken("steps", "candidate", candidate))
-        if not side.traces:
-            message = "No PyTorch or Keras training was seen, so nothing was compared."
-            hint = "Python must see PYTHONPATH and INSTEP_PLAN: -I, -E, -S, containers and ssh all shut the probe out."
-            self._inconclusive("nothing-learned", message, hint)
-        if len({len(trace.steps) for trace in side.traces}) > 1:
-            made = ", ".join(f"rank {trace.header.rank} made {len(trace.steps)}" for trace in side.traces)
-            candidate.status, candidate.message = "diverged", f"The ranks made different numbers of steps: {made}."
-            raise _Ended(broken("steps", "candidate", candidate))
-        if side.world < side.traces[0].header.world or (side.world == 1 < self.candidate.ranks):
-            message = f"Only {side.world} of {max(self.candidate.ranks, side.traces[0].header.world)} ranks trained."
-            hint = "A command must start its own ranks, as `torchrun --nproc-per-node {ranks} train.py` does."
-            if side.traces[0].header.framework != "torch":
-                hint = "Build and compile the model within the scope of a distribution strategy."
-            self._inconclusive("nothing-learned", message, hint)
-
-    def _inconclusive(self, cause: str, message: str, hint: str) -> None:
-        note = Finding(cause=cause, stage="control", severity="note", message=message, hint=hint)
-        raise _Ended(CheckResult(check="steps", verdict=Verdict.INCONCLUSIVE, summary=self.title, findings=[note]))
-
-    def _name(self, candidate: Training, reference: Training) -> None:
-        other = f"{self.reference.title} on " * (self.reference.title != self.candidate.title)
-        ranks = [count_ranks(len(training.traces) or training.setup.ranks) for training in (candidate, reference)]
-        self.title = f"{self.candidate.title}: {ranks[0]} against {other}{ranks[1]}"
-
-    def _can_export(self, candidate: Training) -> bool:
-        """Copying the samples would hide a change in how another script prepares the same data set."""
-        passes = [next((one for one in trace.passes if one.training), None) for trace in candidate.traces]
-        one_dataset = len({one and one.dataset_mark for one in passes}) == 1 and passes[0] and passes[0].dataset_mark
-        return any(passes) and not (one_dataset and self.reference.title != self.candidate.title)
+    raise ValueError(f"{experiment.question} lacks the training that answers it.")
 
 
-def _missing_patches(training: Training) -> CheckResult | None:
-    """A probe that saw less than it must can neither pass a training nor blame it."""
-    if not (missing := Side(training.traces).facts.missing_patches):
-        return None
-    message = f"The step check can't watch {', '.join(missing)}, which the installed version lacks."
-    hint = "Upgrade instep, or train with an earlier version of that library."
-    note = Finding(cause="unsupported", stage="control", severity="note", message=message, hint=hint)
-    return CheckResult(check="steps", verdict=Verdict.INCONCLUSIVE, summary=training.setup.title, findings=[note])
+def may_be_rounding(comparison: Comparison) -> bool:
+    """Whether a twin that is nudged by an ulp might differ as much. It would in a timing, too."""
+    figures = comparison.table.figures.of_evaluations.values()
+    return comparison.has(*UNEXPLAINED) or not all(gap.of_quality for gap in figures)
 
 
-def _compare(candidate: Training, reference: Training, earlier: Comparison | None = None) -> Comparison:
-    return compare(Side(candidate.traces), Side(reference.traces), earlier)
-
-
-def _is_in_doubt(comparison: Comparison) -> bool:
-    """Whether a second pair of runs could overturn a finding, or name its cause."""
-    named = [finding for finding in comparison.findings if finding.severity == "fault"]
-    settled = any(finding.cause in _BEYOND_DOUBT or gradients.is_certain(finding) for finding in named)
-    return bool(comparison.logged.differing) or (bool(comparison.outliers) and not settled)
-
-
-def _better_accumulation(training: Training, assumed: int) -> int | None:
-    if not training.traces:
-        return None
-    trace = training.traces[0]
-    shortened = next((one for one in trace.passes if one.training and one.dropped and one.fingerprints), None)
+def better_accumulation(candidate: Side, assumed: int) -> int | None:
+    """The batches per step to train the candidate again with, if the assumed count doesn't fit its shortened epochs."""
+    passes = candidate.traces[0].passes if candidate.traces else []
+    shortened = next((one for one in passes if one.training and one.dropped and one.fingerprints), None)
     if shortened is None:
         return None
-    if not trace.steps:
+    if not (steps := candidate.traces[0].steps):
         return assumed * 8
-    count = max(1, round(len(trace.steps[0].fetched) / len(shortened.fingerprints[0])))
+    count = max(1, round(len(steps[0].fetched) / len(shortened.fingerprints[0])))
     if count >= (shortened.length or 0):  # the epoch ended before the accumulation did
         return assumed * 8
     return count if shortened.dropped % count else None
 
 
-def _data_findings(candidate: Training, reference: Training | None) -> list[Finding]:
-    def orders(kind: str, rank: int, number: int) -> NDArray[np.int64] | None:
-        path = candidate.files.data(kind, rank, number)
-        return np.fromfile(path, dtype=np.int64) if path.exists() else None
+_Design = tuple[Plan, Matching] | None
 
-    return data_rules.findings(Side(candidate.traces), Side(reference.traces) if reference else None, orders)
+
+def _repeatable(inquiry: Inquiry) -> _Design:
+    if not inquiry.comparison.has("start-differs") or inquiry.table.candidate.facts.initialised_in_shards:
+        return None
+    return replace(inquiry.plan, steps=1), inquiry.matching
+
+
+def _redrawn(inquiry: Inquiry) -> _Design:
+    table, plan = inquiry.table, inquiry.plan
+    harmless = inquiry.unrepeatable or table.candidate.facts.initialised_in_shards
+    if not inquiry.comparison.has("start-differs") or not harmless:
+        return None
+    if not (weights := differing_weights(table.candidate, table.reference)):
+        return None
+    return replace(plan, controls=replace(plan.controls, redrawn_weights=weights)), inquiry.matching
+
+
+def _same_samples(inquiry: Inquiry) -> _Design:
+    plan, figures = inquiry.plan, inquiry.table.figures
+    if inquiry.comparison.has("data-differs") and _can_copy_samples(inquiry):
+        plan = replace(plan, observed=replace(plan.observed, sample_copies=True))
+    if figures.skipped and figures.shortened:
+        plan = replace(plan, controls=replace(plan.controls, whole_loaders=tuple(sorted(figures.shortened))))
+    return None if plan == inquiry.plan else (plan, inquiry.matching)
+
+
+def _can_copy_samples(inquiry: Inquiry) -> bool:
+    """Copying them would hide a change in how another script prepares the same data set."""
+    passes = [next((one for one in trace.passes if one.training), None) for trace in inquiry.table.candidate.traces]
+    marks = {one.dataset_mark if one else None for one in passes}
+    return any(passes) and not (inquiry.other_script and len(marks) == 1 and all(marks))
+
+
+def _recurs(inquiry: Inquiry) -> _Design:
+    has_gap = any(row.gradient_gap or row.update_gap for row in inquiry.table.rows)
+    settled = any(one.weight == "fault" and one.certain for one in inquiry.comparison.evidence)
+    if not inquiry.table.figures.of_evaluations and (settled or not has_gap):
+        return None
+    plan = replace(inquiry.plan, controls=replace(inquiry.plan.controls, pin_seed=1))
+    return plan.confirming(), replace(inquiry.matching, merge_evaluation=True)
+
+
+def _rounding(inquiry: Inquiry) -> _Design:
+    if not inquiry.doubted or not may_be_rounding(inquiry.comparison):
+        return None
+    return inquiry.plan.nudged(), inquiry.matching
+
+
+def _one_shard(inquiry: Inquiry) -> _Design:
+    """A collective that came before the figure need not have reduced it."""
+    gaps = inquiry.table.figures.of_evaluations.values()
+    if not inquiry.doubted or not any(gap.sharded and gap.only_on_rank_0 and gap.entry.collectives for gap in gaps):
+        return None
+    return inquiry.plan, replace(inquiry.matching, evaluate_rank=0, merge_evaluation=False)
+
+
+def _whole_epochs(inquiry: Inquiry) -> _Design:
+    """A schedule may be sized by the epoch, so a difference within a short epoch must hold in a whole one."""
+    plan, found = inquiry.plan, [one for one in inquiry.comparison.evidence if isinstance(one, ScheduleDiffers)]
+    epochs = [one for one in inquiry.table.candidate.traces[0].passes if one.training]
+    shortened = sorted({one.loader for one in epochs if one.dropped})
+    if not found or not shortened or found[0].step in [one.first_step for one in epochs[1:]]:
+        return None
+    controls = replace(plan.controls, whole_loaders=(*plan.controls.whole_loaders, *shortened))
+    return replace(plan, controls=controls).confirming(False), inquiry.matching
+
+
+_DESIGNS: dict[Question, Callable[[Inquiry], _Design]] = {
+    Question.REPEATABLE: _repeatable,
+    Question.REDRAWN: _redrawn,
+    Question.SAME_SAMPLES: _same_samples,
+    Question.RECURS: _recurs,
+    Question.ROUNDING: _rounding,
+    Question.ONE_SHARD: _one_shard,
+    Question.WHOLE_EPOCHS: _whole_epochs,
+}

@@ -1,7 +1,7 @@
 """One side's traces, step by step, with the sketches as arrays."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep.records.facts import Facts
-from instep.records.trace import BUCKETS, PART_GROUPS, RankTrace, Sketch, Step, part_group
+from instep.records.trace import BUCKETS, PART_GROUPS, Pass, RankTrace, Sketch, Step, part_group
 
 Array = NDArray[np.float64]
+# All the indices of a rank's pass, by kind ("order", or "order-in-whole" for a subset), rank and pass number.
+Orders = Callable[[str, int, int], NDArray[np.int64] | None]
 _ZERO = np.zeros(BUCKETS)
 
 
@@ -38,6 +40,7 @@ def names_in(steps: Iterable[Step], field: str) -> list[str]:
 @dataclass
 class Side:
     traces: list[RankTrace]
+    orders: Orders = lambda kind, rank, number: None
 
     @property
     def world(self) -> int:
@@ -63,6 +66,21 @@ class Side:
     @cached_property
     def facts(self) -> Facts:
         return Facts.of_any(trace.facts for trace in self.traces)
+
+    @cached_property
+    def epochs(self) -> list[list[Pass]]:
+        """The training passes that every rank made, each as the ranks recorded it."""
+        per_rank = [[one for one in trace.passes if one.training] for trace in self.traces]
+        return [list(passes) for passes in zip(*per_rank, strict=False)]
+
+    @property
+    def on_tensorflow(self) -> bool:
+        return bool(self.traces) and self.traces[0].header.framework != "torch" and not self.facts.keras_on_torch
+
+    @property
+    def statistics_per_rank(self) -> tuple[str, ...]:
+        """The buffers that a normalisation layer computes from one rank's samples."""
+        return self.facts.batchnorm_buffers if self.facts.batchnorm else self.facts.instancenorm_buffers
 
     def sketches(self, record: int, field: str, names: Sequence[str], *, add_shards: bool = True) -> Array:
         """`[rank, tensor, bucket]`, with zeros for a tensor that is missing. Each rank gets a sharded tensor whole."""

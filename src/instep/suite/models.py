@@ -13,7 +13,7 @@ from instep.gates.limits import Accuracy, BaselineFile, HistoryFile, Options, Pa
 from instep.gates.registry import GATES
 from instep.launch.engines.slurm_options import SlurmOptions
 from instep.records.guarding import GuardChoice
-from instep.stepcheck.causes import check_allowed
+from instep.stepcheck.rules.registry import check_allowed
 
 MAX_RANKS = 4096
 

@@ -12,10 +12,11 @@ from instep.launch.engines.local import LocalEngine, default_ranks
 from instep.launch.training import Runner, check_startable
 from instep.records.results import Result, Verdict
 from instep.records.setups import Setup
+from instep.render.steps.result import as_result
 from instep.render.terminal import as_text
 from instep.runs.store import create_run, write_result
-from instep.stepcheck.causes import check_allowed
-from instep.stepcheck.experiments import check_steps
+from instep.stepcheck.driver import check_steps
+from instep.stepcheck.rules.registry import check_allowed
 
 PathLike = str | os.PathLike[str]
 
@@ -65,7 +66,9 @@ def assert_in_step(
     run = create_run("pytest")
     with LocalEngine().provision(candidate.ranks, cpu=cpu) as allocation:
         runner = Runner(allocation, run.case(candidate.title))
-        check = check_steps(runner, candidate, one_process, steps=steps, strict=strict, allow=allowed)
+        found = check_steps(runner, candidate, one_process, steps=steps, strict=strict, allow=allowed)
+    check = as_result(found, allocation.devices)
+    check.details += runner.remarks
     result = Result(checks=[replace(check, case=candidate.title)])
     if result.verdict != Verdict.PASS:
         write_result(run.result, result)

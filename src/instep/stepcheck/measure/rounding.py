@@ -40,9 +40,3 @@ def ranks_apart(sketches: Array) -> Array:
 
 def relative(gap: float, size: float) -> float:
     return float(gap / size) if size else 1.0
-
-
-def short(number: float) -> str:
-    """One significant digit: 6e-1."""
-    mantissa, _, exponent = f"{number:.0e}".partition("e")
-    return f"{mantissa}e{int(exponent)}" if exponent else mantissa

@@ -1,0 +1,1 @@
+"""The wording of the step check: its evidence as findings, and what it covered."""

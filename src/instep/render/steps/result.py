@@ -1,0 +1,69 @@
+"""How the step check ended, as the result that every report is made of."""
+
+import math
+from dataclasses import replace
+
+from instep.launch.training import broken, count_ranks
+from instep.records.results import CheckResult, GapMap, Verdict
+from instep.records.setups import Devices
+from instep.render.steps import coverage
+from instep.render.steps.findings import as_finding
+from instep.stepcheck.diagnosis import Diagnosis
+from instep.stepcheck.measure.table import Table
+from instep.stepcheck.obstacles import Broken, Obstructed, Stopped, UnevenSteps, Unwatched
+from instep.stepcheck.sides import Side
+
+
+def as_result(ending: Diagnosis | Stopped, ran_on: Devices | None = None) -> CheckResult:
+    result = _diagnosed(ending) if isinstance(ending, Diagnosis) else _stopped(ending)
+    if ran_on:
+        result.details.append(f"Ran on {ran_on.describe()}.")
+    return result
+
+
+def _diagnosed(diagnosis: Diagnosis) -> CheckResult:
+    side = diagnosis.table.candidate
+    findings = [as_finding(one, "fault", side) for one in diagnosis.faults]
+    findings += [as_finding(one, "note", side) for one in (*diagnosis.undecided, *diagnosis.notes)]
+    return CheckResult(
+        check="steps",
+        verdict=diagnosis.verdict,
+        summary=_summary(diagnosis),
+        findings=findings,
+        details=coverage.details(diagnosis),
+        gaps=_gap_map(diagnosis.table),
+    )
+
+
+def _summary(diagnosis: Diagnosis) -> str:
+    candidate, reference, table = diagnosis.candidate, diagnosis.reference, diagnosis.table
+    against = "the accepted trace"
+    if reference:
+        other = f"{reference.title} on " * (reference.title != candidate.title)
+        against = f"{other}{count_ranks(table.reference.world or reference.ranks)}"
+    return f"{candidate.title}: {count_ranks(table.candidate.world or candidate.ranks)} against {against}"
+
+
+def _gap_map(table: Table) -> GapMap | None:
+    if not table.ratios:
+        return None
+    steps = 1 + max(step for by_step in table.ratios.values() for step in by_step)
+    rows = [[by_step.get(step, math.nan) for step in range(steps)] for by_step in table.ratios.values()]
+    return GapMap(list(table.ratios), rows)
+
+
+def _stopped(ending: Stopped) -> CheckResult:
+    training, side = ending.training, Side(ending.training.traces)
+    match ending:
+        case Broken():
+            return broken("steps", ending.side, training)
+        case UnevenSteps():
+            made = ", ".join(f"rank {trace.header.rank} made {len(trace.steps)}" for trace in side.traces)
+            message = f"The ranks made different numbers of steps: {made}."
+            return broken("steps", "candidate", replace(training, status="diverged", message=message))
+        case Obstructed(obstacle=obstacle):
+            summary = training.setup.title
+            if not isinstance(obstacle, Unwatched):
+                summary += f": {count_ranks(side.world or training.setup.ranks)}"
+            note = as_finding(obstacle, "note", side)
+            return CheckResult(check="steps", verdict=Verdict.INCONCLUSIVE, summary=summary, findings=[note])

@@ -1,0 +1,143 @@
+"""The shape of a gradient's gap: which factor, or which weights on the ranks' parts, would close it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from instep.stepcheck.measure.gaps import Gap
+from instep.stepcheck.measure.gradients import StepGradients
+from instep.stepcheck.measure.rounding import relative
+from instep.stepcheck.sides import Array, norm, whole_model
+
+_EXACT_FIT = 3e-4
+
+Count = Literal["rank", "accumulation"]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The gradients that are outside their limits are this multiple of the reference's."""
+
+    value: float
+    equals: Count | None  # a count of the training that it equals, or one over which it is
+    everywhere: bool  # it fits the other tensors too
+    gap: Gap
+
+
+@dataclass(frozen=True)
+class RanksApart:
+    """The ranks step with different gradients."""
+
+    gap: Gap
+    from_reference: Gap  # of their mean, in the same tensors
+    mean_matches: bool  # the reference's gradient, before clipping
+    only_by_a_factor: bool  # they are multiples of each other, or were the same until they were clipped
+
+
+@dataclass(frozen=True)
+class GradientGap:
+    """The ranks agree on a gradient that is not the reference's."""
+
+    gap: Gap
+    recurs: bool  # in the earlier pair of trainings, if there was one
+    norm_ratio: float  # of the first tensor, to the reference's
+    only_after_clipping: bool
+    apart_before_clipping: bool
+    parts_shortened: bool  # the backward passes match, and each rank's part then shrinks by a factor of its own
+    shares: list[float] | None  # unequal ones, with which the ranks' backward passes add up to the reference's
+
+
+def ranks_apart(step: StepGradients) -> RanksApart | None:
+    if not (gap := step.between_ranks()):
+        return None
+    places = step.final.apart
+    return RanksApart(
+        gap=gap,
+        from_reference=step.final.gap(places, step.candidate.ranks),
+        mean_matches=bool((step.unclipped.gaps[places] <= step.unclipped.limits[places]).all()),
+        only_by_a_factor=_each_rank_is_a_multiple(step) or (step.clipped and not step.unclipped.apart),
+    )
+
+
+def gradient_gap(step: StepGradients, gap: Gap, *, recurs: bool) -> GradientGap:
+    telling = step.telling
+    place = telling.outside[0]
+    return GradientGap(
+        gap=gap,
+        recurs=recurs,
+        norm_ratio=relative(norm(telling.mean[place]), norm(telling.reference[place])),
+        only_after_clipping=step.clipped and not step.unclipped.outside,
+        apart_before_clipping=bool(step.unclipped.apart),
+        parts_shortened=_parts_shortened(step),
+        shares=_shares(step),
+    )
+
+
+def factor(step: StepGradients) -> Factor | None:
+    gradients = step.unclipped if step.unclipped.outside else step.final
+    ours, theirs = gradients.mean[gradients.outside], gradients.reference[gradients.outside]
+    if not theirs.any() or not ours.any():
+        return None
+    value = float((ours * theirs).sum() / (theirs * theirs).sum())
+    equals = _count_equal_to(value, step)
+    fits = (norm(ours - value * theirs) <= gradients.limits[gradients.outside] * max(1.0, abs(value))).all()
+    if not fits or (np.count_nonzero(theirs) < 2 and not equals):  # some factor fits any single number
+        return None
+    everywhere = (norm(gradients.mean - value * gradients.reference) <= gradients.limits * max(1, value)).all()
+    return Factor(value, equals, bool(everywhere), gradients.gap(gradients.outside, step.candidate.ranks))
+
+
+def _count_equal_to(value: float, step: StepGradients) -> Count | None:
+    counts: list[tuple[float, Count]] = [
+        (step.candidate.world / step.reference.world, "rank"),
+        (step.steps[0].backwards, "accumulation"),
+        (step.reference.records[step.record][0].backwards, "accumulation"),
+    ]
+    for number, count in counts:
+        if number > 1 and any(math.isclose(value, one, rel_tol=1e-3) for one in (number, 1 / number)):
+            return count
+    return None
+
+
+def _shares(step: StepGradients) -> list[float] | None:
+    parts, theirs = step.candidate.parts(step.record), step.reference.parts(step.record)
+    target = theirs.sum(axis=0) if len(theirs) else whole_model(step.names, step.unclipped.reference)
+    weights = _fit(parts, target)
+    if weights is None or not _unequal(weights) or norm(parts.sum(axis=0) - target) <= _EXACT_FIT * norm(target):
+        return None
+    return [float(share) for share in weights / weights.sum()]
+
+
+def _parts_shortened(step: StepGradients) -> bool:
+    if step.candidate.sharded:
+        shards = step.candidate.sketches(step.record, "gradient", step.names, add_shards=False)
+        parts = np.array([whole_model(step.names, shard) for shard in shards])
+        weights = _fit(parts, whole_model(step.names, step.final.reference))
+        return weights is not None and _unequal(weights)
+    parts, theirs = step.candidate.parts(step.record), step.reference.parts(step.record).sum(axis=0)
+    if not len(parts) or norm(parts.sum(axis=0) - theirs) > _EXACT_FIT * norm(theirs):
+        return False
+    weights = _fit(parts, whole_model(step.names, step.final.mean))
+    return weights is not None and _unequal(weights) and bool(weights.max() <= 1 + 1e-3)
+
+
+def _each_rank_is_a_multiple(step: StepGradients) -> bool:
+    flat = step.final.ranks.reshape(step.candidate.world, -1)
+    if np.count_nonzero(flat[0]) < 4 or not flat.any(axis=1).all():
+        return False
+    return all(_fit(flat[:1], rank) is not None for rank in flat[1:])
+
+
+def _fit(parts: Array, target: Array) -> Array | None:
+    """The weights with which the parts add up to the target, if they do so exactly and not for lack of dimensions."""
+    parts = parts[parts.any(axis=1)]
+    if not len(parts) or np.count_nonzero(target) < len(parts) + 2 or not np.isfinite(parts).all():
+        return None
+    weights = np.linalg.lstsq(parts.T, target, rcond=None)[0]
+    return np.asarray(weights) if norm(weights @ parts - target) <= _EXACT_FIT / 10 * norm(target) else None
+
+
+def _unequal(weights: Array) -> bool:
+    return bool(weights.min() > -1e-3 and weights.max() > weights.min() * (1 + 1e-3))

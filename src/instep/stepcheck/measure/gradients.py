@@ -1,0 +1,108 @@
+"""One step's gradients: between the ranks, and against the reference's."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from instep.stepcheck.measure import rounding
+from instep.stepcheck.measure.gaps import Gap
+from instep.stepcheck.measure.rounding import Noise, relative
+from instep.stepcheck.sides import Array, Side, names_in, norm
+
+
+@dataclass
+class Gradients:
+    """Both sides' gradients at one stage of one step."""
+
+    names: list[str]
+    ranks: Array  # [rank, tensor, bucket]
+    reference: Array  # [tensor, bucket]
+    limits: Array
+
+    @cached_property
+    def mean(self) -> Array:
+        return np.asarray(self.ranks.mean(axis=0))
+
+    @cached_property
+    def gaps(self) -> Array:
+        return np.asarray(norm(self.mean - self.reference))
+
+    @cached_property
+    def outside(self) -> list[int]:
+        return [int(place) for place in np.flatnonzero(self.gaps > self.limits)]
+
+    @cached_property
+    def apart(self) -> list[int]:
+        return [int(place) for place in np.flatnonzero(rounding.ranks_apart(self.ranks).any(axis=0))]
+
+    def gap(self, places: list[int], ranks: list[int]) -> Gap:
+        """Of the ranks' mean from the reference, in those tensors."""
+        sizes = {place: float(norm(self.reference[place]) or norm(self.mean[place])) for place in places}
+        each = {self.names[place]: relative(self.gaps[place], size) for place, size in sizes.items()}
+        first, limit = self.names[places[0]], relative(self.limits[places[0]], sizes[places[0]])
+        return Gap(first, each[first], limit, ranks, each, len(self.names))
+
+
+@dataclass
+class StepGradients:
+    candidate: Side
+    reference: Side
+    record: int
+    noise: Noise
+
+    def __post_init__(self) -> None:
+        self.steps = self.candidate.records[self.record]
+        unheld = set(self.steps[0].unheld)
+        both = [*self.steps, *self.reference.records[self.record]]
+        self.names = [name for name in names_in(both, "gradient") if name not in unheld]
+        self.final = self._at("gradient")
+        self.clipped = any(step.before_clipping for step in both)
+        self.unclipped = self._at("before_clipping") if self.clipped else self.final
+
+    def _at(self, field: str) -> Gradients:
+        reference = self.reference.sketches(self.record, field, self.names).mean(axis=0)
+        limits = self.noise.widen("gradient", self.names, rounding.gradient_limits(reference))
+        return Gradients(self.names, self.candidate.sketches(self.record, field, self.names), reference, limits)
+
+    @cached_property
+    def telling(self) -> Gradients:
+        """Clipping hides a constant factor, so what came before it counts too, if it was already reduced."""
+        before, after = self.unclipped, self.final
+        if before.outside:
+            return after if before.apart else before
+        within_the_norms_rounding = after.gaps <= after.limits + rounding.OF_A_NORM * norm(after.reference)
+        return before if within_the_norms_rounding.all() and self.clipped and not before.apart else after
+
+    @cached_property
+    def losses(self) -> "Losses | None":
+        ours, theirs = self.candidate.loss(self.record), self.reference.loss(self.record)
+        if ours is None or theirs is None:
+            return None
+        # A script that sums the ranks' gradients by hand also sums their losses.
+        factors = (1, self.candidate.world / self.reference.world)
+        agree = any(math.isclose(ours * one, theirs, rel_tol=rounding.OF_A_VALUE / 5, abs_tol=1e-7) for one in factors)
+        return Losses(ours, theirs, agree)
+
+    @property
+    def same_loss(self) -> bool:
+        return self.losses is not None and self.losses.agree
+
+    def between_ranks(self) -> Gap | None:
+        ranks = self.final.ranks
+        each = {
+            self.names[place]: relative(norm(ranks[:, place] - ranks[0, place]).max(), norm(ranks[:, place]).max())
+            for place in self.final.apart
+        }
+        if not each:
+            return None
+        first = next(iter(each))
+        return Gap(first, each[first], rounding.BETWEEN_RANKS, self.candidate.ranks, each, len(self.names))
+
+
+@dataclass(frozen=True)
+class Losses:
+    candidate: float  # the mean over its ranks
+    reference: float
+    agree: bool

@@ -1,0 +1,136 @@
+"""Fills the table, step by step, for as long as the two sides can be compared."""
+
+import numpy as np
+
+from instep.launch.samples import same_data
+from instep.stepcheck.measure import fits, rates, updates, weights
+from instep.stepcheck.measure.finite import first_non_finite
+from instep.stepcheck.measure.gaps import Gap, PerTensor
+from instep.stepcheck.measure.gradients import StepGradients
+from instep.stepcheck.measure.logged import compare_figures
+from instep.stepcheck.measure.pipelines import count_pipeline
+from instep.stepcheck.measure.rounding import Noise
+from instep.stepcheck.measure.samples import Samples
+from instep.stepcheck.measure.table import Row, Table
+from instep.stepcheck.sides import Side
+
+
+def measure(
+    candidate: Side, reference: Side, samples: Samples, earlier: Table | None = None, noise: Noise | None = None
+) -> Table:
+    """`earlier` is the table of the same pair under other pins, and `noise` widens the limits."""
+    pipeline = count_pipeline(candidate, reference) if candidate.on_tensorflow else None
+    table = Table(candidate, reference, samples, pipeline, rates.first_difference(candidate, reference))
+    with np.errstate(invalid="ignore"):  # a buffer may be a mask of minus infinity
+        _Walk(table, earlier, noise or Noise()).fill()
+    return table
+
+
+class _Walk:
+    def __init__(self, table: Table, earlier: Table | None, noise: Noise) -> None:
+        self.table, self.earlier, self.noise = table, earlier, noise
+        self.candidate, self.reference = table.candidate, table.reference
+        self.sizes: dict[str, float] = {}  # the weights' RMS
+        self.samples = -1, False  # a step, and whether its samples were the same
+
+    def fill(self) -> None:
+        table, candidate, reference = self.table, self.candidate, self.reference
+        ours = first_non_finite(candidate, len(candidate.records))
+        finite = ours.record if ours else len(candidate.records)
+        table.reference_non_finite = theirs = first_non_finite(reference, finite)
+        for record in range(theirs.record if theirs else min(finite, len(reference.records))):
+            table.rows.append(self._row(record))
+        if ours and not theirs:
+            table.non_finite, table.same_weights = ours, False
+        if table.same_weights and reference.traces and candidate.records:
+            only = self.earlier.figures.of_evaluations if self.earlier else None
+            table.figures = compare_figures(candidate, reference, ignored=self.noise.metrics, only=only)
+
+    def _row(self, record: int) -> Row:
+        table, candidate, reference = self.table, self.candidate, self.reference
+        row = Row(record, candidate.records[record][0].step, candidate.records[record], reference.records[record])
+        step = StepGradients(candidate, reference, record, self.noise)
+        self.sizes.update(row.ours[0].size)
+        row.unheld = updates.unheld(candidate, reference, record)
+        if row.unheld and not row.ours[0].gradient:
+            table.same_weights = False
+        if table.same_weights and (row.ours[0].start or row.theirs[0].start):
+            self._start(row, step)
+            table.same_weights = not (row.start_apart or row.shapes or row.start_gap)
+        if table.same_weights and record:
+            row.moved = weights.moved(candidate, reference, record)
+            table.same_weights = not row.moved
+        if not step.names:
+            return row
+        row.gradients_apart = fits.ranks_apart(step)
+        if table.same_weights:
+            row.comparable = True
+            self._gradients(row, step)
+            row.buffer_gap = weights.buffer_gap(candidate, reference, record)
+            table.same_weights = not row.buffer_gap
+        return row
+
+    def _start(self, row: Row, step: StepGradients) -> None:
+        candidate, reference = self.candidate, self.reference
+        apart = weights.start_between_ranks(candidate, row.record)
+        if apart and not self._is_idle(apart, row, step):
+            row.start_apart = apart
+            return
+        row.idle_apart = apart
+        row.shapes = weights.other_shapes(candidate, reference, row.record)
+        if not row.shapes:
+            row.start_gap = weights.start_gap(candidate, reference, row.record, apart.each if apart else ())
+
+    def _is_idle(self, apart: Gap, row: Row, step: StepGradients) -> bool:
+        """Like a moving average that was copied before DDP's broadcast, and unlike a frozen teacher."""
+        if not step.names or not weights.never_trained(self.candidate, apart.each):
+            return False
+        other_result = step.telling.outside and not (fits.factor(step) or step.same_loss)
+        same_draws = not (self.candidate.facts.unmatched_draws or self.reference.facts.unmatched_draws)
+        return not (other_result and same_draws and same_data(row.ours, row.theirs))
+
+    def _gradients(self, row: Row, step: StepGradients) -> None:
+        telling, factor = step.telling, fits.factor(step)
+        recorded = any(one.fetched or one.inputs for one in row.ours)
+        if recorded or row.step != self.samples[0]:  # a second optimizer works on the samples of the first
+            self.samples = row.step, same_data(row.ours, row.theirs)
+        # Where no samples could be seen at all, a matching loss or an exact factor vouches for them.
+        vouched = not recorded and (factor or step.same_loss or self.candidate.world == self.reference.world)
+        if telling.outside or row.gradients_apart:
+            self._stop_updates(row.step)
+        if telling.outside and not self.samples[1] and not vouched:
+            row.other_samples = True
+            return
+        row.losses = step.losses
+        row.gradients = PerTensor.of(step.names, telling.ranks, telling.reference, telling.limits)
+        row.is_zero = not (row.gradients.norms.any() or telling.mean.any())
+        if row.gradients_apart:
+            row.factor = factor
+        elif telling.outside:
+            gap, before = telling.gap(telling.outside, self.candidate.ranks), self._before(row).gradient_gap
+            recurs = self.earlier is None or gap.resembles(before.gap if before else None)
+            row.factor, row.gradient_gap = factor, fits.gradient_gap(step, gap, recurs=recurs)
+        else:
+            self._updates(row, step)
+
+    def _updates(self, row: Row, step: StepGradients) -> None:
+        rate = self.table.rates
+        if rate and not isinstance(rate, rates.RateFactor) and row.step >= rate.step:
+            self._stop_updates(rate.step)
+        if self.table.updates_until is not None or self.candidate.facts.low_precision:
+            return
+        row.updates, gap, is_zero = updates.compare_updates(step, self.sizes)
+        if gap:
+            until, before = self.earlier.updates_until if self.earlier else 0, self._before(row).update_gap
+            unseen = until is not None and until <= row.step  # no earlier run could look
+            row.update_gap = updates.UpdateGap(gap, unseen or gap.resembles(before.gap if before else None), is_zero)
+
+    def _before(self, row: Row) -> Row:
+        """The earlier table's row, or an empty one."""
+        rows = self.earlier.rows if self.earlier else []
+        return rows[row.record] if row.record < len(rows) else Row(row.record, row.step, [], [])
+
+    def _stop_updates(self, step: int) -> None:
+        """A different gradient or rate stays in the optimizer's state."""
+        if self.table.updates_until is None:
+            self.table.updates_until = step
