@@ -101,3 +101,23 @@ def test_a_candidate_is_compared_unless_it_broke(tmp_path):
     ranks = Pair.healthy().ranks
     assert obstacles.of_candidate(trained(ranks, tmp_path)) is None
     assert as_result(obstacles.of_candidate(trained(ranks, tmp_path, "crashed"))).verdict == "error"
+
+
+@pytest.mark.parametrize(
+    ("ending", "too_big"),
+    [
+        ({"killed": True}, True),
+        ({"log": "torch.OutOfMemoryError: CUDA out of memory."}, True),
+        ({"log": "KeyError: 'label'", "message": "Reworded: memory runs out."}, False),
+    ],
+)
+def test_a_reference_that_ran_out_of_memory_gets_advice(ending, too_big, tmp_path):
+    result = as_result(obstacles.of_any_side("reference", replace(trained([], tmp_path, "crashed"), **ending)))
+    assert (result.verdict, "doesn't fit" in result.details[0]) == ("error", too_big)
+
+
+@pytest.mark.parametrize(("file", "causes"), [("keras/src/trainer.py", ["keras-crash"]), ("train.py", [])])
+def test_a_known_crash_is_put_on_keras_only_if_it_went_through_keras(file, causes, tmp_path):
+    training = trained(Pair.healthy(shown.KERAS).ranks, tmp_path, "crashed")
+    training.log = f'File "/site/{file}"\nValueError: Attempt to convert a value (PerReplica:{{'
+    assert [finding.cause for finding in as_result(obstacles.of_candidate(training)).findings] == causes

@@ -27,7 +27,7 @@ __all__ = ["Runner", "Running", "broken", "check_startable"]
 
 _FULL_RUN = Plan()
 _PROGRESS_SECONDS = 10.0
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|memory runs out|MemoryError|ResourceExhausted")
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|ResourceExhausted")
 
 
 @dataclass
@@ -137,6 +137,7 @@ class Running:
             seconds=seconds,
             message=concealer.excerpt(ending.message),
             log=concealer.excerpt(ending.log),
+            killed=ending.killed,
             unconcealed=self.stop(),
             refused=[concealer.text(path) for path in refusals.refused_paths(self.files)],
         )
@@ -180,7 +181,7 @@ def broken(check: str, side: str, training: Training) -> CheckResult:
         summary = f"{training.setup.title}: the {side}'s ranks diverge"
         return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[finding], details=[where])
     details = [where]
-    if side == "reference" and _OUT_OF_MEMORY.search(training.message + training.log):
+    if side == "reference" and (training.killed or _OUT_OF_MEMORY.search(training.log)):
         details.insert(0, _TOO_BIG)
     summary = f"The {side} ({training.setup.title}) broke. {training.message}"
     return CheckResult(check=check, verdict=Verdict.ERROR, summary=summary, log=training.log, details=details)

@@ -24,6 +24,7 @@ class Ending:
     status: Literal["finished", "budget", "crashed", "timeout", "diverged"]
     message: str = ""
     log: str = ""
+    killed: bool = False
 
 
 class Watch:
@@ -94,8 +95,9 @@ class Watch:
         _, number, code = alone[0]
         who, tail = f"Rank {number}" if self._processes > 1 else "The process", self._tail(number)
         if code < 0:
-            guess = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
-            return Ending("crashed", f"{who} was ended by {signal.Signals(-code).name}.{guess}", tail)
+            killed = code == -signal.SIGKILL
+            guess = " The system does that when memory runs out." if killed else ""
+            return Ending("crashed", f"{who} was ended by {signal.Signals(-code).name}.{guess}", tail, killed)
         return Ending("crashed", f"{who} died first, with exit status {code}: {_exception_line(tail)}", tail)
 
     def _positions(self, ends: dict[int, Any], heartbeats: dict[int, Any]) -> str:

@@ -86,6 +86,7 @@ class Training:
     seconds: float
     message: str = ""  # why it broke, in a sentence
     log: str = ""  # the first traceback, or where each rank stands
+    killed: bool = False  # by SIGKILL, as when memory runs out
     unconcealed: dict[int, bytes] = field(default_factory=dict, repr=False)  # the logs that held secrets, compressed
     refused: list[str] = field(default_factory=list)  # the paths to which the guard refused a write
 
