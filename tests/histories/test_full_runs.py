@@ -118,6 +118,11 @@ def test_a_history_by_wildcard_or_pattern(healthy, history):
     assert judge(healthy, "parity", parity={"val_accuracy": {"atol": 0.01}}, history=history).verdict == "pass"
 
 
+def test_what_reading_the_history_noted_reaches_the_result(healthy):
+    result = judge(healthy, "accuracy", accuracy={"score": {"min": 0}}, history={"pattern": r": score (?P<score>\S+)"})
+    assert any("numbered from 0" in detail for detail in result.details)
+
+
 def test_speed_figures(healthy):
     (ours,), (theirs,) = healthy.candidate.timings, healthy.reference.timings
     assert (ours.ranks, ours.batch_size, ours.samples, ours.steps_per_epoch) == (2, 16, 32, 16)

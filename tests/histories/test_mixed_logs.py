@@ -8,7 +8,7 @@ import pytest
 
 from instep import InputError, read_history
 from instep.cli import main
-from instep.gates.baseline import Gate
+from instep.gates.baseline import BaselineSource
 from instep.histories.frame import one_run
 from instep.histories.training import _appended_run
 from instep.testing import assert_histories_close
@@ -46,7 +46,7 @@ def phased(column, train, val, form, worst=0.5):
     ("column", "values", "names"),
     [
         ("phase", ("train", "val"), ("train/loss", "val/loss")),
-        ("Mode", ("Training", "Eval"), ("Training/loss", "Eval/loss")),
+        ("Mode", ("Training", "Eval"), ("training/loss", "eval/loss")),
         ("data_split", ("source", "target"), ("source/loss", "target/loss")),
         ("what", ("train", "test"), ("train/loss", "test/loss")),
         ("is_train", (True, False), ("train/loss", "val/loss")),
@@ -96,6 +96,7 @@ def test_mmengine_counts_validation_in_epochs(write):
         ("epoch,loss\n1/3,.9\n2/3,.5\n", {"loss": [1, 2]}),
         ("epoch loss\n[1/3] .9\n[2/3] .5\n", {"loss": [1, 2]}),
         ('{"epoch": "1/3", "loss": 0.9}\n{"epoch": "2/3", "loss": 0.5}\n', {"loss": [1, 2]}),
+        ("step,phase,loss\n1,Train,.9\n2,train:,.5\n2,VAL,.6\n", {"train/loss": [1, 2], "val/loss": [2]}),
         ("step,phase,loss\n1,warmup,.9\n2,decay,.5\n", {"loss": [1, 2]}),
         ("epoch,mode,loss,val_acc\n1,train,.9,\n1,val,.8,.5\n", {"train/loss": [1], "val/loss": [1], "val_acc": [1]}),
         ("step,split,metric,value\n1,train,loss,.9\n1,val,loss,.8\n", {"train/loss": [1], "val/loss": [1]}),
@@ -122,7 +123,7 @@ def test_an_ambiguous_file_is_shown_but_not_judged(write, capsys, rows, reason):
         assert_histories_close(path, path)
     options = type("Options", (), {"baseline": type("Baseline", (), {"pattern": None}), "baseline_path": path})
     with pytest.raises(InputError, match=reason):
-        Gate.of(options)
+        BaselineSource.of(options)
 
 
 def test_a_chosen_run_says_what_it_leaves_out(write, capsys):

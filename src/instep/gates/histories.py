@@ -1,7 +1,7 @@
 """Collects the histories of a case's full runs into one frame, and stores it with the figures that outlive it."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Histories:
     frame: pd.DataFrame  # a row per value: metric, step, value, epoch, and run, which names the side and seed
     seeds: dict[str, list[pd.DataFrame]]  # by side
     unread: dict[str, str]  # by side: why the history that the case names could not be read
+    notes: list[str] = field(default_factory=list)  # on what reading those histories left out
 
     @property
     def candidate(self) -> Training:
@@ -41,12 +42,14 @@ class Histories:
 def collect(runs: FullRuns, folder: CaseFolder) -> Histories:
     seeds: dict[str, list[pd.DataFrame]] = {side.name: [] for side in runs.sides}
     unread: dict[str, str] = {}
+    notes: list[str] = []
     for side in runs.sides:
         for place, training in enumerate(side.seeds):
             written = None
             try:
                 if (history := runs.options.history) and training.ok:
                     written = written_history(training, history.path, history.pattern)
+                    notes += [f"The {side.name}'s history: {note}" for note in written.attrs["notes"]]
             except InputError as error:
                 unread.setdefault(side.name, str(error))
             name = f"{side.name}-seed-{training.setup.seed}" if place else side.name
@@ -57,7 +60,7 @@ def collect(runs: FullRuns, folder: CaseFolder) -> Histories:
     write_whole(folder.history, stored.getvalue())
     if all(training.ok for training in runs.candidate.seeds):
         _measured(runs, seeds["candidate"]).write(folder.measured)
-    return Histories(runs, frame, seeds, unread)
+    return Histories(runs, frame, seeds, unread, list(dict.fromkeys(notes)))
 
 
 def _measured(runs: FullRuns, seeds: list[pd.DataFrame]) -> Measured:

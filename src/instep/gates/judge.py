@@ -35,6 +35,13 @@ def judge(histories: Histories, check: str, asked: Any = None) -> CheckResult:
         return replace(gate.judge(histories, asked), check=check)
     if check == "speed":
         return judge_speed(runs)
+    result = _judge_curves(histories, check)
+    result.details += histories.notes
+    return result
+
+
+def _judge_curves(histories: Histories, check: str) -> CheckResult:
+    runs, options = histories.runs, histories.runs.options
     if check == "accuracy":
         if len(runs.candidate.seeds) < len(options.seeds):
             if stopped := [each for each in runs.reference.seeds if not each.ok]:

@@ -45,8 +45,16 @@ def _in_column(name: str, cells: Cells, count: int) -> Phases | None:
         return Phases(name, pd.Categorical.from_codes(codes, pd.Index([no, yes])), certain=True)
     by_name = re.split("[_/]", key(name))[-1] in _COLUMNS
     if by_name or set(values) <= _WORDS:
-        return Phases(name, cells.labels(count), certain=any(map(_names_phase, values)))
+        return Phases(name, _spelled_alike(cells.labels(count)), certain=any(map(_names_phase, values)))
     return None
+
+
+def _spelled_alike(labels: "pd.Categorical[Any]") -> "pd.Categorical[Any]":
+    """`Train` and `train:` are the phase `train`, which would otherwise lose those rows."""
+    words = [label.strip(" .:*[]").lower() or label for label in labels.categories]
+    names = list(dict.fromkeys(words))
+    codes = np.array([names.index(word) for word in words], np.int8)
+    return pd.Categorical.from_codes(codes[labels.codes], pd.Index(names))
 
 
 def _of_mmengine(columns: dict[str, Column], count: int) -> Phases | None:
