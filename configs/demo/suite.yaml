@@ -7,6 +7,7 @@ cases:
     timeout: 600
     history: digits.csv
     checks:
+      steps: {}
       parity: {loss: {atol: 1e-4}}
       accuracy: {val_accuracy: {min: 0.92, margin: 0.01}}
       # CPU ranks share the cores that the reference has to itself, so 0.5 would be no loss at all.
@@ -16,6 +17,7 @@ cases:
     ranks: 2
     timeout: 600
     checks:
+      steps: {}
       parity: {loss: {atol: 1e-4}, val_loss: {atol: 1e-4}}
       accuracy: {val_accuracy: {min: 0.92, margin: 0.01}}
       # About 0.3 on two cores, as so small a step is mostly overhead.

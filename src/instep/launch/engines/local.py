@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from pathlib import Path
 from instep.errors import MachineError
 from instep.launch.engines import hardware
 from instep.launch.engines.base import JobSpec, Slot
+from instep.launch.guards import mounts
 from instep.launch.tied import TiedProcess
 from instep.records import store
 from instep.records.privacy import keep_private
@@ -37,6 +39,7 @@ def free_port() -> int:
 
 class LocalJob:
     def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
         self._supervisor = TiedProcess(str(Path(__file__).with_name("supervisor.py")), spec.to_json())
 
     def verify(self) -> None:
@@ -45,6 +48,9 @@ class LocalJob:
 
     def stop(self) -> None:
         self._supervisor.stop()
+        if self._supervisor.poll():  # it was killed before it could tidy up
+            shutil.rmtree(self._spec.temporary, ignore_errors=True)
+            mounts.tidy(self._spec.files)
 
 
 @dataclass
