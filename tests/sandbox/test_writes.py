@@ -7,6 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from instep.gates.restarts import _Inheriting
+from instep.launch.engines.local import LocalEngine
+from instep.launch.training import Runner
+from instep.probe.checkpoints import snapshot
+from instep.records.setups import Setup
+
 
 @pytest.fixture
 def project(guarded):
@@ -190,3 +196,22 @@ def test_a_service_that_listens_on_a_file_is_reached(project, tmp_path_factory):
         service.listen()
         project.run(f"import socket; socket.socket(socket.AF_UNIX).connect({path!r})")
         assert service.accept()
+
+
+def test_a_snapshot_holds_what_was_removed_and_replaced(project):
+    project.add({"gone": "", "folder/old": "", "kept": ""})
+    project.run_harmlessly("""
+        import os, shutil
+        from instep.probe.checkpoints import take_snapshot
+        from instep.records.plan import Plan
+        os.remove("gone"), shutil.rmtree("folder"), os.mkdir("folder"), open("folder/new", "w").close()
+        take_snapshot(Plan.load(os.environ["INSTEP_PLAN"]).files, 0)
+    """)
+    heir = _Inheriting(project.base / "case", snapshot(project.plan.files, 0))
+    look = (sys.executable, "-c", "import glob; print(sorted(glob.glob('**', recursive=True)))")
+    with LocalEngine().provision(1, cpu=True) as allocation:
+        setup = Setup(command=look, cwd=project.root, ranks=1, guard=project.guard)
+        assert (
+            Runner(allocation, heir).train("restarted", setup).files.log(0).read_text()
+            == "['folder', 'folder/new', 'kept']\n"
+        )

@@ -12,6 +12,7 @@ from instep.errors import MachineError
 from instep.launch.engines.slurm import SlurmEngine
 from instep.launch.engines.slurm_options import SlurmOptions
 from instep.launch.training import Runner
+from instep.records.guarding import Guarding
 from instep.records.setups import Setup
 from instep.records.store import CaseFolder
 
@@ -149,3 +150,14 @@ with SlurmEngine(SlurmOptions(nodes=2, sbatch={["--hold"] * queued})).provision(
             instep.kill()
     eventually(lambda: not slurm("squeue", "-h") and not any(map(psutil.pid_exists, pids)))
     eventually(lambda: not list(instep_home.glob("slurm/*")))
+
+
+@pytest.mark.parametrize(("nodes", "guard"), [(1, "mount"), (2, "landlock")])
+def test_the_nodes_guard_the_users_files(slurm, tmp_path, nodes, guard):
+    (tmp_path / "model").write_text("mine")
+    code = "import ctypes, os; ctypes.CDLL(None).creat(b'model', 0o644); assert not os.system('echo junk > model')"
+    with provision(nodes=nodes, cpu=True) as allocation:
+        training = Runner(allocation, CaseFolder(tmp_path / "case")).train("candidate", script(tmp_path, code))
+    assert training.ok and Guarding.read(training.files).guard == guard
+    assert (tmp_path / "model").read_text() == "mine"
+    assert training.files.as_written(tmp_path / "model").read_text() == "junk\n"
