@@ -29,7 +29,8 @@ from instep.gates.full_runs import FullRuns, repeat
 from instep.gates.limits import SpeedLimits
 from instep.gates.speed import check_speed
 from instep.launch.engines import hardware
-from instep.probe import recorder, start
+from instep.probe import start
+from instep.probe.session import current_session
 from instep.records.folders import TrainingFolder
 from instep.records.plan import PLAN_VARIABLE, Plan
 from instep.records.setups import Devices, Setup, Training
@@ -79,7 +80,7 @@ class Forker:
                 slowdown = requests.recv()
                 if not (child := os.fork()):
                     script(slowdown)
-                    recorder.current().end("exit")
+                    current_session().end("exit")
                     status = 0
                     break
                 requests.send(os.waitpid(child, 0)[1])

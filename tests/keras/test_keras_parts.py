@@ -6,16 +6,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instep.launch.training import broken
-from instep.probe.keras import tensors
+from instep.probe.keras.adapter.replicas import Replica, Replicas
+from instep.probe.keras.adapter.workers import Workers
+from instep.probe.keras.controls.pins import Pins
+from instep.probe.keras.observers.tensors import TensorObserver
 from instep.probe.keras.samples import Batch
+from instep.probe.keras.sketches import sketches
+from instep.probe.recorder import Recorder
+from instep.probe.session import Session
 from instep.records.plan import Plan
 from instep.records.setups import Devices, Setup, Training
-from instep.records.trace import Header, RankTrace, Step
+from instep.records.trace import Header, RankTrace
 from instep.stepcheck.sides import unpack
 
 
 def sketch(array):
-    return unpack(tensors.sketches({"kernel": array})["kernel"])
+    return unpack(sketches({"kernel": array})["kernel"])
 
 
 @settings(derandomize=True, deadline=None, max_examples=30)
@@ -27,18 +33,26 @@ def test_sketches_add_and_keep_the_norm(shape, seed):
     assert np.linalg.norm(sketch(first + second)) == pytest.approx(size, rel=0.4)
 
 
-def test_both_sides_pin_alike_and_notice_a_weight_that_moved():
+def test_replicas_pin_alike_and_notice_a_weight_that_moved(tmp_path):
+    session = Session(Plan(folder=str(tmp_path)))
+    Pins(session)
+    TensorObserver(session)
+    replicas = Replicas(session, Workers(session))
+    ours, theirs = (Replica(session, replicas, Recorder(session.files)) for _ in range(2))
+
+    def step(replica, weights, update):
+        replica.before_update(weights, weights)
+        record = replica.recorder.step
+        return replica.after_update(0, 0.1, {name: values + update for name, values in weights.items()}, {}), record
+
     start = {"kernel": np.full((50, 50), 2, "float32"), "bias": np.zeros(50, "float32")}
-    ours, theirs = tensors.Pins(Plan()), tensors.Pins(Plan())
-    for side in (ours, theirs):
-        side.before_update(Step(0, 0.0), start)
-    assert not np.array_equal(theirs.advance("kernel", 0), theirs.advance("kernel", 1))
-    pinned = {name: ours.advance(name, 1) for name in start}
-    assert np.array_equal(pinned["kernel"], theirs.advance("kernel", 1))
+    pinned, _ = step(ours, start, 0.5)
+    assert np.array_equal(pinned["kernel"], step(theirs, start, -3.0)[0]["kernel"])
     assert np.std(pinned["kernel"]) == pytest.approx(0.02, rel=0.1)
     assert pinned["bias"].any()
-    ours.before_update(step := Step(2, 0.0), {**pinned, "bias": start["bias"]})
-    assert list(step.moved) == ["bias"]
+    again, record = step(ours, {**pinned, "bias": start["bias"]}, 0.5)
+    assert not np.array_equal(again["kernel"], pinned["kernel"])
+    assert list(record.moved) == ["bias"]
 
 
 def test_a_samples_fingerprint_depends_on_it_alone():

@@ -9,7 +9,7 @@ import torch
 
 from instep import Reporter, get_current_reporter, report, report_scope
 from instep.library import history
-from instep.probe import recorder
+from instep.probe import session
 from instep.records.plan import Plan
 
 
@@ -82,14 +82,15 @@ def test_values_on_a_device_are_read_late_and_keep_their_steps(monkeypatch, tmp_
             reads.append(1)
             return super().item()
 
-    rank, written = recorder.Recorder(Plan(folder=str(tmp_path))), []
-    monkeypatch.setattr(recorder, "_current", rank)
+    this, written = session.Session(Plan(folder=str(tmp_path))), []
+    rank = this.recorder
+    monkeypatch.setattr(session, "_current", this)
     monkeypatch.setattr(rank, "write", written.append)
     monkeypatch.setattr(history, "_BACKLOG", 4)
     for rank.steps in range(6):
         report({"loss": torch.tensor(rank.steps / 2).as_subclass(OnDevice), "text": "no", "many": torch.ones(2)})
         assert len(reads) == (0 if rank.steps < 3 else 4)
-    [finish() for finish in rank.before_end]
+    [finish() for finish in this.before_end]
     assert [(entry.name, entry.step, entry.value) for entry in written] == [("loss", n, n / 2) for n in range(6)]
 
 

@@ -27,8 +27,8 @@ PYTHON = os.environ.get("INSTEP_TEST_PYTHON", sys.executable)
 # The recorder writes nothing until a process declares itself a rank.
 AS_A_RANK = """
 import atexit
-from instep.probe import recorder as _recorder
-atexit.register(lambda: _recorder.current().header or _recorder.current().open(
+from instep.probe.session import current_session as _session
+atexit.register(lambda: _session().recorder.header or _session().open(
     rank=0, world=1, framework="torch", device="cpu", backend=""))
 """
 

@@ -31,7 +31,7 @@ def test_the_view_behaves_like_real_files_and_the_real_ones_stay(project, tmp_pa
     script = Path(__file__).with_name("random_operations.py")
     expected = subprocess.run([sys.executable, script], cwd=twin, capture_output=True, text=True, check=True).stdout
     # Until something is removed, look-ups take a shorter way. The cases are independent, so each can start with it.
-    forget = "    shutil.rmtree(_recorder.current().files.removed, ignore_errors=True)\n" * removals_forgotten
+    forget = "    shutil.rmtree(_session().files.removed, ignore_errors=True)\n" * removals_forgotten
     seen = project.run_harmlessly(script.read_text() + forget)
     for ours, real in zip(seen.splitlines(), expected.splitlines(), strict=True):
         assert ours == real

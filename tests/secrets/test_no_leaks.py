@@ -19,9 +19,9 @@ from instep.suite.load import load_suite
 
 LEAKY = """
 import os, sys
-from instep.probe import recorder
+from instep.probe.session import current_session
 
-recorder.current().open(rank=int(os.environ.get("RANK", 0)), world=1, framework="torch", device="cpu", backend="")
+current_session().open(rank=int(os.environ.get("RANK", 0)), world=1, framework="torch", device="cpu", backend="")
 told = f"{sys.argv[1:]} {os.environ.get('MY_TOKEN')} {os.environ['SHELL_TOKEN']}"
 print("settings:", told)
 print("step 1 val_accuracy 0.95")

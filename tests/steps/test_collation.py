@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from instep.probe.torch import collation
+from instep.probe.torch.controls import collation
 
 SENTENCES = [torch.arange(1, length) * length for length in (9, 5, 12, 7)]
 

@@ -4,9 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep.probe.torch.pins import Pin
-from instep.probe.torch.sketches import WIDTH, Shard, Sketcher, sketch_all
-from instep.records.plan import Plan
+from instep.probe.torch.adapter.weights import Trained
+from instep.probe.torch.controls.pins import Pin
+from instep.probe.torch.sketches import WIDTH, Shard, Sketcher, rms, sketch_all
+from instep.records.plan import Controls
 from instep.stepcheck.sides import unpack
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
@@ -54,9 +55,9 @@ def test_the_layout_in_memory_does_not_matter():
 def test_pinned_weights_depend_on_the_step_and_not_on_the_update():
     def pinned(update, step):
         weights = noise(200_000)
-        pin = Pin("w", weights, Plan())
+        pin = Pin(Trained("w", weights, rms(weights)), Controls())
         weights += update
-        pin.advance(step, None, Sketcher())
+        pin.advance(step)
         return weights
 
     assert torch.equal(pinned(0.5, step=3), pinned(-2.0, step=3))

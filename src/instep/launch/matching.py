@@ -1,12 +1,13 @@
-"""The guide: what a reference must know of the candidate to train on the same samples in each step."""
+"""Plans a reference from the candidate's traces, so that it trains on the same samples in each step."""
 
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Literal
 
 from instep.launch.samples import is_sliced, same_data
+from instep.records.reference import CandidateLoader, CandidatePass, ReferencePlan
 from instep.records.setups import Setup, Training
 from instep.records.trace import NO_LOADER, Pass, RankTrace
 
@@ -45,12 +46,13 @@ def corrected(matching: Matching, candidate: Training, reference: Training) -> M
 
 
 def reference_plan(
-    candidate: Training, reference: Setup, matching: Matching, *, pinned: bool, last_try: bool
-) -> dict[str, Any]:
+    candidate: Training, reference: Setup, matching: Matching, *, same_batch: bool, last_try: bool
+) -> ReferencePlan:
+    """`same_batch`: the reference gets the candidate's global batch even if its own arguments name another."""
     traces = candidate.traces
     ranks, first = len(traces), traces[0]
-    own_batch = None
-    if not pinned and not reference.match_batch:
+    own_batch: Literal["never", "if-changed", "always"] = "never"
+    if not same_batch and not reference.match_batch:
         own_batch = "always" if any(map(_BATCH_ARGUMENT.search, reference.args)) else "if-changed"
     samples = sum(trace.steps[0].samples for trace in traces if trace.steps)
     weights: dict[str, list[int]] = {}
@@ -58,28 +60,28 @@ def reference_plan(
     for step in first.steps:
         for name, shape in step.shapes.items():
             (buffers if name in step.buffer else weights)[name] = shape
-    return {
-        "source": str(candidate.files.root),
-        "ranks": ranks,
-        "merged": max(1, int(ranks / matching.batches / reference.ranks)),
-        "in_turn": matching.batches > 1,
-        "widen": matching.widen,
-        "enlarge": None if own_batch == "always" else _sizes(candidate, reference, matching),
-        "own_batch": own_batch,
-        # The reference stops after a first step that has another number, unless there is nothing else to try.
-        "samples": None if last_try or own_batch or not _can_be_corrected(candidate) else samples / reference.ranks,
-        "exported": first.facts.exported,
-        "other_script": (reference.script, reference.module) != (candidate.setup.script, candidate.setup.module),
-        "loaders": _loaders(traces, reference.ranks, matching, pinned),
-        "draws": _drawing_ranks(candidate),
-        "inputs": _inputs(traces) if matching.batches == 1 and reference.ranks == 1 else [],
-        "batchnorm": first.facts.batchnorm_layers if pinned else [],
-        "batchnorm_sizes": first.facts.batchnorm_sizes,
-        "batch_sizes": first.facts.batch_sizes,  # Keras: the global batch of each call that named one
-        "global_batch": samples,
-        "weights": weights,
-        "buffers": buffers,
-    }
+    may_stop = not last_try and own_batch == "never" and _can_be_corrected(candidate)
+    return ReferencePlan(
+        source=str(candidate.files.root),
+        ranks=ranks,
+        other_script=(reference.script, reference.module) != (candidate.setup.script, candidate.setup.module),
+        global_batch=samples,
+        first_step_samples=samples / reference.ranks if may_stop else None,
+        merged=max(1, int(ranks / matching.batches / reference.ranks)),
+        in_turn=matching.batches > 1,
+        enlarge=None if own_batch == "always" else _sizes(candidate, reference, matching),
+        own_batch=own_batch,
+        batch_sizes=list(first.facts.batch_sizes),
+        loaders=_loaders(traces, reference.ranks, matching),
+        exported=first.facts.exported,
+        inputs=_inputs(traces) if matching.batches == 1 and reference.ranks == 1 else [],
+        drawing_ranks=_drawing_ranks(candidate),
+        widen=matching.widen,
+        weights=weights,
+        buffers=buffers,
+        batchnorm_layers=list(first.facts.batchnorm_layers),
+        batchnorm_sizes=list(first.facts.batchnorm_sizes),
+    )
 
 
 def _can_be_corrected(candidate: Training) -> bool:
@@ -91,14 +93,14 @@ def _drawing_ranks(candidate: Training) -> list[int]:
     return ranks if len(ranks) == len(candidate.traces) else []
 
 
-def _sizes(candidate: Training, reference: Setup, matching: Matching) -> list[int] | None:
+def _sizes(candidate: Training, reference: Setup, matching: Matching) -> tuple[int, int] | None:
     """A rank's batch size, and what the reference's must be."""
     traces = candidate.traces
     loader = next((one for one in traces[0].passes if one.training), None)
     rows = next((len(step.inputs[0]) for step in traces[0].steps if step.inputs), 0)
     size = loader.batch_size if loader and not is_sliced(loader, len(traces)) else rows
     wanted = (size or 0) * len(traces) / matching.batches / reference.ranks
-    return [size, int(wanted)] if matching.enlarge and size and wanted != size and wanted.denominator == 1 else None
+    return (size, int(wanted)) if matching.enlarge and size and wanted != size and wanted.denominator == 1 else None
 
 
 def _inputs(traces: list[RankTrace]) -> list[list[list[list[int]]]]:
@@ -109,7 +111,7 @@ def _inputs(traces: list[RankTrace]) -> list[list[list[list[int]]]]:
     ]
 
 
-def _loaders(traces: list[RankTrace], ranks: int, matching: Matching, pinned: bool) -> list[dict[str, Any]]:
+def _loaders(traces: list[RankTrace], ranks: int, matching: Matching) -> list[CandidateLoader]:
     by_loader: dict[str, dict[int, list[Pass]]] = defaultdict(lambda: defaultdict(list))
     for trace in traces:
         for one in trace.passes:
@@ -118,21 +120,21 @@ def _loaders(traces: list[RankTrace], ranks: int, matching: Matching, pinned: bo
     loaders = []
     for key, by_rank in by_loader.items():
         lead = next(iter(by_rank.values()))
-        entries = []
+        described = []
         for place, one in enumerate(lead):
             # Only rank 0 may evaluate on the training set, so passes are paired within their kind.
             ordinal = sum(other.training == one.training for other in lead[:place])
             kind = {rank: [p for p in passes if p.training == one.training] for rank, passes in by_rank.items()}
             peers = {rank: passes[ordinal] for rank, passes in kind.items() if ordinal < len(passes)}
-            entries.append(_entry(one, peers, len(traces), ranks, matching, pinned))
-        described = {name: getattr(lead[0], name) for name in ("site", "dataset_size", "shuffled", "batch_size")}
-        loaders.append({"key": key, **described, "passes": entries})
+            described.append(_pass(one, peers, len(traces), ranks, matching))
+        first = lead[0]
+        loaders.append(
+            CandidateLoader(key, first.site, first.dataset_size, first.shuffled, first.batch_size, described)
+        )
     return loaders
 
 
-def _entry(
-    one: Pass, peers: dict[int, Pass], world: int, ranks: int, matching: Matching, pinned: bool
-) -> dict[str, Any]:
+def _pass(one: Pass, peers: dict[int, Pass], world: int, ranks: int, matching: Matching) -> CandidatePass:
     batches = matching.batches
     if one.training and is_sliced(one, world):
         peers = dict([next(iter(peers.items()))])
@@ -140,15 +142,15 @@ def _entry(
         batches = batches * len(peers) / world  # one rank reads for all, and deals the batches out
     sharded = len({tuple(peer.fingerprints[0]) for peer in peers.values() if peer.fingerprints}) > 1
     size = one.batch_size if ranks == 1 else None
-    return {
-        "training": one.training,
-        "listed": one.training or (pinned and one.whole_samples is not None and bool(one.dropped or size)),
-        "passes": [[rank, peer.number] for rank, peer in peers.items()],
-        "take": batches.denominator,
-        "give": batches.numerator,
-        "length": one.length,
-        "dropped": one.dropped,
-        "dataset_size": one.dataset_size,
-        "batch_size": size * len(peers) if size and sharded and matching.merge_evaluation else size,
-        "ranks_kept": list(peers) if matching.evaluate_rank is None else [matching.evaluate_rank],
-    }
+    return CandidatePass(
+        training=one.training,
+        listed=one.training or (one.whole_samples is not None and bool(one.dropped or size)),
+        numbers=[(rank, peer.number) for rank, peer in peers.items()],
+        take=batches.denominator,
+        give=batches.numerator,
+        length=one.length,
+        dropped=one.dropped,
+        dataset_size=one.dataset_size,
+        batch_size=size * len(peers) if size and sharded and matching.merge_evaluation else size,
+        ranks_kept=list(peers) if matching.evaluate_rank is None else [matching.evaluate_rank],
+    )

@@ -1,6 +1,5 @@
 """A reference that trains on the candidate's samples, with the same global batch. Every check gets its own here."""
 
-import json
 from dataclasses import replace
 
 from instep.launch.matching import Matching, corrected, reference_plan
@@ -9,6 +8,7 @@ from instep.launch.training import Runner, Running
 from instep.records.facts import Facts
 from instep.records.folders import write_whole
 from instep.records.plan import Plan
+from instep.records.reference import ReferencePlan
 from instep.records.setups import Setup, Training
 
 _MOST_ATTEMPTS = 4
@@ -30,21 +30,19 @@ def follow(
 ) -> tuple[Training, Matching]:
     """Trains the reference, and again if its first step shows that the batch must be split another way.
 
-    `waiting` is a reference that was started beside the candidate, and waits for its guide.
+    `waiting` is a reference that was started beside the candidate, and waits for its plan.
     """
     if not candidate.traces:
         return runner.train(name, setup, plan), matching
     failures: list[Training] = []
     for attempt in range(_MOST_ATTEMPTS + 1):
         last_try = attempt == _MOST_ATTEMPTS or matching.batches != 1 or matching.widen
-        text = json.dumps(
-            reference_plan(candidate, setup, matching, pinned=plan.controls.pinned_weights, last_try=last_try)
-        )
+        wanted = reference_plan(candidate, setup, matching, same_batch=plan.controls.pinned_weights, last_try=last_try)
         if waiting:
-            reference, waiting = _guided(waiting, text), None
+            reference, waiting = _release(waiting, wanted), None
         else:
             with runner.start(name, setup, as_reference(plan, matching)) as running:
-                reference = _guided(running, text)
+                reference = _release(running, wanted)
         failures += [reference] * (reference.status == "crashed")
         better = corrected(matching, candidate, reference)
         cut_short = any(trace.facts.wrong_batch for trace in reference.traces)
@@ -59,8 +57,8 @@ def as_reference(plan: Plan, matching: Matching) -> Plan:
     return replace(plan, is_reference=True, observed=observed, spare_devices=matching.spare_devices)
 
 
-def _guided(reference: Running, text: str) -> Training:
-    write_whole(reference.files.guide, text)
+def _release(reference: Running, wanted: ReferencePlan) -> Training:
+    write_whole(reference.files.reference_plan, wanted.to_json())
     return reference.wait()
 
 

@@ -4,10 +4,11 @@ import re
 import signal
 import time
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from instep.errors import MachineError
 from instep.records.folders import TrainingFolder
+from instep.records.messages import Heartbeat, ProcessExit, RankEnd
 
 # How long every rank must sit idle in a collective, with none left to join it, before that is called a hang.
 HANG_SECONDS = 12.0
@@ -31,18 +32,18 @@ class Watch:
     def __init__(self, files: TrainingFolder, processes: int) -> None:
         self._files = files
         self._processes = processes
-        self._still: tuple[Any, float] = (None, 0.0)
+        self._still: tuple[object, float] = (None, 0.0)
         self._failing_since: float | None = None
         self.steps = 0
 
     def poll(self, *, wait_for_exit: bool) -> Ending | None:
-        exits, ends, heartbeats = (self._files.messages(kind) for kind in ("exit", "end", "heartbeat"))
-        self.steps = min((heartbeat["steps"] for heartbeat in heartbeats.values()), default=0)
-        stopped = [end for end in ends.values() if end["reason"] == "budget"]
-        if stopped and len(stopped) >= stopped[0]["world"]:
-            lingering = time.time() - max(end["time"] for end in stopped) > 10
+        exits, ends, heartbeats = self._files.exits(), self._files.ends(), self._files.heartbeats()
+        self.steps = min((heartbeat.steps for heartbeat in heartbeats.values()), default=0)
+        stopped = [end for end in ends.values() if end.reason == "budget"]
+        if stopped and len(stopped) >= stopped[0].world:
+            lingering = time.time() - max(end.time for end in stopped) > 10
             return Ending("budget") if not wait_for_exit or lingering or len(exits) == self._processes else None
-        if any(status["code"] for status in exits.values()) or any(end["reason"] == "error" for end in ends.values()):
+        if any(status.code for status in exits.values()) or any(end.reason == "error" for end in ends.values()):
             # A moment, for the rank that died first to be reaped: its peers may have noticed sooner.
             self._failing_since = self._failing_since or time.monotonic()
             if time.monotonic() - self._failing_since < 0.25:
@@ -50,31 +51,31 @@ class Watch:
             return self._crash(exits, ends, heartbeats)
         if len(exits) == self._processes:
             return Ending("finished")
-        return self._hang(exits, ends, heartbeats)
+        return self._hang(ends, heartbeats)
 
     def timed_out(self, seconds: float) -> Ending:
-        where = self._positions(self._files.messages("end"), self._files.messages("heartbeat"))
+        where = self._positions(self._files.ends(), self._files.heartbeats())
         message = f"It ran into its timeout of {seconds:g} s, after {self.steps} steps."
         return Ending("timeout", message, where or self._tail(0))
 
-    def _hang(self, exits: dict[int, Any], ends: dict[int, Any], heartbeats: dict[int, Any]) -> Ending | None:
+    def _hang(self, ends: dict[int, RankEnd], heartbeats: dict[int, Heartbeat]) -> Ending | None:
         live = {rank: heartbeat for rank, heartbeat in heartbeats.items() if rank not in ends}
-        everyone = (
-            bool(heartbeats) and len(heartbeats) >= max(heartbeat["world"] for heartbeat in heartbeats.values()) > 1
-        )
-        if not (live and everyone and all(heartbeat["waiting"] for heartbeat in live.values())):
+        everyone = bool(heartbeats) and len(heartbeats) >= max(heartbeat.world for heartbeat in heartbeats.values()) > 1
+        if not (live and everyone and all(heartbeat.waiting_since for heartbeat in live.values())):
             self._still = (None, 0.0)
             return None
-        state = [(rank, heartbeat["steps"], heartbeat["waiting"]) for rank, heartbeat in sorted(live.items())]
+        state = [(rank, heartbeat.steps, heartbeat.waiting_since) for rank, heartbeat in sorted(live.items())]
         if state != self._still[0]:
             self._still = (state, time.monotonic())
-        if time.monotonic() - self._still[1] < HANG_SECONDS * max(heartbeat["patience"] for heartbeat in live.values()):
+        if time.monotonic() - self._still[1] < HANG_SECONDS * max(heartbeat.patience for heartbeat in live.values()):
             return None
         return Ending("diverged", "The ranks took different paths, and hang.", self._positions(ends, heartbeats))
 
-    def _crash(self, exits: dict[int, Any], ends: dict[int, Any], heartbeats: dict[int, Any]) -> Ending:
-        errors = sorted((end["time"], rank, end["message"]) for rank, end in ends.items() if end["reason"] == "error")
-        failed = sorted((status["time"], number, status["code"]) for number, status in exits.items() if status["code"])
+    def _crash(
+        self, exits: dict[int, ProcessExit], ends: dict[int, RankEnd], heartbeats: dict[int, Heartbeat]
+    ) -> Ending:
+        errors = sorted((end.time, rank, end.traceback) for rank, end in ends.items() if end.reason == "error")
+        failed = sorted((status.time, number, status.code) for number, status in exits.items() if status.code)
         logs = [self._tail(number) for _, number, _ in failed]
         if any(_PORT_IS_TAKEN.search(text) for text in [*logs, *(error[2] for error in errors)]):
             raise MachineError("Another program took the port that the ranks were to meet on.", passing=True)
@@ -82,10 +83,10 @@ class Watch:
             if not _PEER_IS_GONE.search(traceback) and not _COLLECTIVES_DIFFER.search(traceback):
                 return Ending("crashed", f"Rank {rank} died first, with {_exception_line(traceback)}", traceback)
         mismatch = any(_COLLECTIVES_DIFFER.search(text) for text in [*logs, *(error[2] for error in errors)])
-        alone = [entry for entry in failed if ends.get(entry[1], {}).get("reason") != "error"]
-        if self._processes == 1 and any(end["reason"] == "exit" for end in ends.values()) and errors:
+        alone = [entry for entry in failed if entry[1] not in ends or ends[entry[1]].reason != "error"]
+        if self._processes == 1 and any(end.reason == "exit" for end in ends.values()) and errors:
             alone = []  # a launcher's status only repeats that of its ranks
-        left = any(end["reason"] != "error" for end in ends.values())
+        left = any(end.reason != "error" for end in ends.values())
         if mismatch or (errors and left and not alone):
             what = "their collectives no longer match" if mismatch else "one left while the others waited for it"
             return Ending("diverged", f"The ranks took different paths: {what}.", self._positions(ends, heartbeats))
@@ -100,17 +101,17 @@ class Watch:
             return Ending("crashed", f"{who} was ended by {signal.Signals(-code).name}.{guess}", tail, killed)
         return Ending("crashed", f"{who} died first, with exit status {code}: {_exception_line(tail)}", tail)
 
-    def _positions(self, ends: dict[int, Any], heartbeats: dict[int, Any]) -> str:
+    def _positions(self, ends: dict[int, RankEnd], heartbeats: dict[int, Heartbeat]) -> str:
         lines = []
         for rank in sorted({*ends, *heartbeats}):
-            end, heartbeat = ends.get(rank), heartbeats.get(rank, {})
-            steps = (end or heartbeat)["steps"]
-            where = (end or {}).get("where") or heartbeat.get("where") or "an unknown line"
+            end, heartbeat = ends.get(rank), heartbeats.get(rank)
+            steps = (end or heartbeats[rank]).steps
+            where = (end and end.where) or (heartbeat and heartbeat.where) or "an unknown line"
             if end is None:
                 lines.append(f"rank {rank}, after {steps} steps, stands at {where}")
             else:
                 did = {"exit": "ended; it was last seen at", "error": "broke at", "budget": "reached the budget at"}
-                lines.append(f"rank {rank}, after {steps} steps, {did[end['reason']]} {where}")
+                lines.append(f"rank {rank}, after {steps} steps, {did[end.reason]} {where}")
         return "\n".join(lines)
 
     def _tail(self, number: int, lines: int = 40) -> str:

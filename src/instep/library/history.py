@@ -16,29 +16,30 @@ _waiting: list[tuple[Any, Any]] = []
 _lock = threading.Lock()
 
 
-def _recorder() -> Any:
-    module = sys.modules.get("instep.probe.recorder")
-    return module.active() if module else None
+def _session() -> Any:
+    module = sys.modules.get("instep.probe.session")
+    return module.active_session() if module else None
 
 
 def is_kept() -> bool:
-    return _recorder() is not None
+    return _session() is not None
 
 
 def add(name: str, value: Any) -> None:
     """A history holds single numbers; other values are left out."""
-    recorder = _recorder()
-    if recorder is None or not is_numeric(value) or math.prod(getattr(value, "shape", ())) != 1:
+    session = _session()
+    if session is None or not is_numeric(value) or math.prod(getattr(value, "shape", ())) != 1:
         return
     from instep.records.trace import Logged
 
+    recorder = session.recorder
     record = Logged(
         str(name), math.nan, recorder.steps, "report", None, recorder.epoch, recorder.evaluated, recorder.collectives
     )
     with _lock:
         _waiting.append((record, value))
-        if _flush not in recorder.before_end:
-            recorder.before_end.append(_flush)
+        if _flush not in session.before_end:
+            session.before_end.append(_flush)
     if len(_waiting) >= _BACKLOG or not any(is_torch(held) and not held.is_cpu for _, held in _waiting[:1]):
         _flush()
 
@@ -47,7 +48,7 @@ def _flush() -> None:
     with _lock:
         for record, value in _waiting:
             record.value = as_float(value)
-            _recorder().write(record)
+            _session().recorder.write(record)
         _waiting.clear()
 
 

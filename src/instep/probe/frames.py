@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterator
 from types import FrameType
 
-_LIBRARY_FOLDERS = (os.path.dirname(os.__file__), os.path.dirname(os.path.abspath(__file__)))
+PROBE_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_LIBRARY_FOLDERS = (os.path.dirname(os.__file__), PROBE_FOLDER)
 
 
 @functools.cache
@@ -31,3 +32,9 @@ def users_frames(frame: FrameType | None) -> list[FrameType]:
 
 def describe(filename: str, line: int) -> str:
     return f"{os.path.basename(filename)}:{line}: {linecache.getline(filename, line).strip()}"
+
+
+def position(frame: FrameType | None) -> str:
+    """The user's innermost line, and the lines that called it."""
+    own = users_frames(frame) or list(outwards(frame))[:1]
+    return "\n    called from ".join(describe(outer.f_code.co_filename, outer.f_lineno) for outer in own[:3])

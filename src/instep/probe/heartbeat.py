@@ -9,17 +9,17 @@ import os
 import sys
 import threading
 import time
+from dataclasses import asdict
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from instep.probe import frames
+from instep.probe.recorder import Recorder
 from instep.records.folders import write_whole
-
-if TYPE_CHECKING:
-    from instep.probe.recorder import Recorder
+from instep.records.messages import Heartbeat
+from instep.records.plan import Plan
 
 # Where the innermost Python frame is while a rank waits for its peers.
-WAITING_PLACES = [
+_WAITING_PLACES = [
     os.path.join("torch", "distributed", ""),
     os.path.join("torch", "autograd", "graph.py"),
     os.path.join("tensorflow", "python", "eager", "execute.py"),
@@ -29,50 +29,40 @@ WAITING_PLACES = [
 _GPU_PATIENCE = 25
 _GRAPH_PATIENCE = 5  # TensorFlow waits for its input at the same place as for its peers
 
-_running_in = 0
 
+class HeartbeatThread:
+    def __init__(self, recorder: Recorder, plan: Plan) -> None:
+        self._recorder, self._plan = recorder, plan
+        self._running_in = 0
 
-def start(recorder: Recorder) -> None:
-    global _running_in
-    if _running_in != os.getpid():
-        _running_in = os.getpid()
-        threading.Thread(target=_beat, args=(recorder,), name="instep-heartbeat", daemon=True).start()
+    def start(self) -> None:
+        if self._running_in != os.getpid():
+            self._running_in = os.getpid()
+            threading.Thread(target=self._beat, name="instep-heartbeat", daemon=True).start()
 
-
-def position(frame: FrameType | None) -> str:
-    """The user's innermost line, and the lines that called it."""
-    own = frames.users_frames(frame) or list(frames.outwards(frame))[:1]
-    return "\n    called from ".join(frames.describe(outer.f_code.co_filename, outer.f_lineno) for outer in own[:3])
+    def _beat(self) -> None:
+        recorder, gpu = self._recorder, self._plan.gpu
+        main, parent = threading.main_thread().ident or 0, os.getppid()
+        used, waiting_since = time.process_time(), None
+        while header := recorder.header:
+            frame = sys._current_frames().get(main)
+            idle = gpu or time.process_time() - used < 0.03
+            used = time.process_time()
+            waiting = frame is not None and idle and _is_collective(frame, gpu)
+            waiting_since = (waiting_since or time.monotonic()) if waiting else None
+            patience = _GPU_PATIENCE if gpu else _GRAPH_PATIENCE if "Strategy" in header.backend else 1
+            heartbeat = Heartbeat(recorder.steps, header.world, frames.position(frame), waiting_since, patience)
+            del frame
+            with contextlib.suppress(OSError):
+                write_whole(self._plan.files.message("heartbeat", recorder.rank), json.dumps(asdict(heartbeat)))
+            time.sleep(1)
+            if os.getppid() != parent and os.getppid() == 1:
+                os._exit(1)  # even the supervisor is gone
+        self._running_in = 0
 
 
 def _is_collective(frame: FrameType, gpu: bool) -> bool:
     filename = frame.f_code.co_filename
     source = linecache.getline(filename, frame.f_lineno)
     blocking = (".wait()", ".item()", "synchronize(") if gpu else (".wait()",)
-    return any(place in filename for place in WAITING_PLACES) or any(call in source for call in blocking)
-
-
-def _beat(recorder: Recorder) -> None:
-    global _running_in
-    main, parent, gpu = threading.main_thread().ident or 0, os.getppid(), recorder.plan.gpu
-    used, waiting_since = time.process_time(), 0.0
-    while header := recorder.header:
-        frame, world = sys._current_frames().get(main), header.world
-        idle = gpu or time.process_time() - used < 0.03
-        used = time.process_time()
-        waiting = frame is not None and idle and _is_collective(frame, gpu)
-        waiting_since = (waiting_since or time.monotonic()) if waiting else 0.0
-        heartbeat = {
-            "steps": recorder.steps,
-            "world": world,
-            "where": position(frame),
-            "waiting": waiting_since,
-            "patience": _GPU_PATIENCE if gpu else _GRAPH_PATIENCE if "Strategy" in header.backend else 1,
-        }
-        del frame
-        with contextlib.suppress(OSError):
-            write_whole(recorder.files.message("heartbeat", recorder.rank), json.dumps(heartbeat))
-        time.sleep(1)
-        if os.getppid() != parent and os.getppid() == 1:
-            os._exit(1)  # even the supervisor is gone
-    _running_in = 0
+    return any(place in filename for place in _WAITING_PLACES) or any(call in source for call in blocking)

@@ -1,4 +1,8 @@
-"""Patching a module as soon as the script has imported it, and never importing it ourselves."""
+"""Patching a module as soon as the script has imported it, and never importing it ourselves.
+
+Another version of a library may lack a target. Unless the patch is `optional`, the trace then says so, and no check
+that rests on the probe's eyes gives a verdict.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +11,22 @@ import gc
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from importlib.machinery import ModuleSpec, PathFinder
+from types import FunctionType, ModuleType
 from typing import Any
 
-_waiting: dict[str, list[Callable[[Any], None]]] = {}
-_imported: set[str] = set()
+from instep.probe import frames
+from instep.probe.session import active_session
 
 
 class _Finder:
     def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[Any], object]]] = {}
+        self.imported: set[str] = set()
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _waiting or name in self._finding:
+        if name not in self.waiting or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -63,35 +69,93 @@ class _SpecOfAModuleUnderWay(ModuleSpec):
 
 
 def _call_back(name: str) -> None:
-    _imported.add(name)
-    for callback in _waiting.pop(name, []):
+    _finder.imported.add(name)
+    for callback in _finder.waiting.pop(name, []):
         callback(sys.modules[name])
 
 
 _finder = _Finder()
 
 
-def when_imported(name: str, callback: Callable[[Any], None]) -> None:
+def when_imported(name: str, callback: Callable[[Any], object]) -> None:
     """Calls back with the module right after its body has run, or now if it has already."""
     spec: Any = getattr(sys.modules.get(name), "__spec__", None)
-    if getattr(spec, "_initializing", False) and name not in _imported:
+    if getattr(spec, "_initializing", False) and name not in _finder.imported:
         spec.__class__ = _SpecOfAModuleUnderWay
     elif sys.modules.get(name) is not None:
         callback(sys.modules[name])
         return
-    _waiting.setdefault(name, []).append(callback)
+    _finder.waiting.setdefault(name, []).append(callback)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Replaces a function or method by `around(original, *args, **kwargs)`. Another version may lack it: no matter."""
-    original = getattr(owner, name, None)
-    if original is None:
+def expect(owner: Any, name: str, *, optional: bool = False) -> Any:
+    """The attribute that is to be patched, or None."""
+    found = getattr(owner, name, None)
+    if found is None and not optional:
+        kind = owner if isinstance(owner, type) else type(owner)
+        place = owner.__name__ if isinstance(owner, ModuleType) else f"{kind.__module__}.{kind.__qualname__}"
+        _lacks(f"{place}.{name}")
+    return found
+
+
+def expect_module(package: str, path: str) -> None:
+    """A module that has been renamed is never imported, so its patches would be missed unnoticed. This only looks."""
+
+    def look(found: ModuleType) -> None:
+        if frames.is_users(getattr(found, "__file__", None) or ""):  # a namesake in the user's project
+            return
+        folders = getattr(found, "__path__", [])
+        for part in path.split("."):
+            if (spec := PathFinder.find_spec(part, list(folders))) is None:
+                return _lacks(f"{package}.{path}")
+            folders = spec.submodule_search_locations or []
+
+    when_imported(package, look)
+
+
+def _lacks(target: str) -> None:
+    if session := active_session():
+        session.lacks(target)
+
+
+def substitute(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]], *, optional: bool = False) -> None:
+    """Replaces a function or method by the function `make(original)`."""
+    if (original := expect(owner, name, optional=optional)) is None:
         return
+    replacement: Any = functools.wraps(original)(make(original))
+    replacement.instep_original = innermost = unpatched(original)
+    replacement.__prepare_scriptable__ = lambda: innermost  # TorchScript compiles what this returns
+    setattr(owner, name, replacement)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
+def unpatched(value: Any) -> Any:
+    """What a replacement stands for. Anything else comes back as it is."""
+    return vars(value).get("instep_original", value) if type(value) is FunctionType else value
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any], *, optional: bool = False) -> None:
+    """Replaces a function or method by `around(original, *args, **kwargs)`."""
+
+    def make(original: Any) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        return wrapper
+
+    substitute(owner, name, make, optional=optional)
+
+
+def wrap_once_imported(target: str, around: Callable[..., Any], *, optional: bool = False) -> None:
+    """Wraps "module:function" or "module:Class.method"."""
+    module, _, path = target.partition(":")
+    *classes, name = path.split(".")
+
+    def apply(owner: Any) -> None:
+        for part in classes:
+            if (owner := expect(owner, part, optional=optional)) is None:
+                return
+        wrap(owner, name, around, optional=optional)
+
+    when_imported(module, apply)

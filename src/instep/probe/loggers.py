@@ -10,16 +10,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from instep.probe import recorder
-from instep.probe.sandbox.redirect import argument, patch
+from instep.probe.hooks import expect_module, wrap_once_imported
+from instep.probe.sandbox.redirect import argument
+from instep.probe.session import Session
 
 # Reads a call's arguments, and gives (value by name, the step it was logged under) for each group of values.
 Reader = Callable[..., list[tuple[Any, Any]]]
 
 # Lightning's placeholder for TensorBoard, and MLflow's monitoring of the machine.
 _NOT_THE_SCRIPTS = ("hp_metric", "system/")
-
-_forwarding = threading.local()  # its `values` are those that an outer logger is passing on to others
 
 
 def _scalar(value: Any) -> float | None:
@@ -37,23 +36,6 @@ def _scalars(values: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
             yield from _scalars(value, f"{prefix}{name}/")
         elif (number := _scalar(value)) is not None:
             yield f"{prefix}{name}", number
-
-
-def _record(source: str, read: Reader, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    outer: set[str] = getattr(_forwarding, "values", set())
-    seen = set(outer)
-    for values, step in read(args, kwargs):
-        label = _scalar(step)
-        seen.add(repr(label))
-        for name, value in _scalars(values):
-            seen.add(repr(value))  # by value, as loggers rename what they pass on; as text, for NaN's sake
-            if repr(value) not in outer and not name.startswith(_NOT_THE_SCRIPTS):
-                recorder.current().log(name, value, source, label)
-    _forwarding.values = seen
-    try:
-        return call(*args, **kwargs)
-    finally:
-        _forwarding.values = outer
 
 
 def _mapping(name: str, position: int = 1) -> Reader:
@@ -94,34 +76,57 @@ def _mlflow_batch(args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
     return [({metric.key: metric.value}, metric.step) for metric in argument(args, kwargs, 2, "metrics", ())]
 
 
-def install() -> None:
-    # Where a framework calls its loggers on rank 0 alone, the hook sits above that test, and so sees every rank.
-    connector = "trainer.connectors.logger_connector.logger_connector:_LoggerConnector.log_metrics"
-    mlflow = "mlflow.tracking._tracking_service.client:TrackingServiceClient"
-    hooks: list[tuple[str, str, Reader]] = [
-        ("accelerate", "accelerate.accelerator:Accelerator.log", _mapping("values")),
-        ("transformers", "transformers.trainer_callback:CallbackHandler.on_log", _trainer),
-        ("wandb", "wandb.sdk.wandb_run:Run.log", _mapping("data")),
-        ("wandb", "wandb.sdk.lib.noop_run:NoopRun.log", _mapping("data")),
-        ("mlflow", f"{mlflow}.log_metric", _mlflow_metric),
-        ("mlflow", f"{mlflow}.log_batch", _mlflow_batch),
-    ]
-    for package, fabric in (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric")):
-        hooks.append(("lightning", f"{package}.{connector}", _lightning))
-        hooks.append(("lightning", f"{fabric}.fabric:Fabric.log_dict", _mapping("metrics")))
-        hooks.append(("lightning", f"{fabric}.loggers.csv_logs:CSVLogger.log_metrics", _mapping("metrics")))
-    for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
-        hooks.append(("tensorboard", f"{module}:SummaryWriter.add_scalar", _tagged("tag", "scalar_value")))
-        hooks.append(("tensorboard", f"{module}:SummaryWriter.add_scalars", _tagged("main_tag", "tag_scalar_dict")))
-    for source, target, read in hooks:
-        patch(target, functools.partial(_record, source, read))
-    patch("wandb:init", _watch_disabled_run)
+class Loggers:
+    def __init__(self, session: Session) -> None:
+        self._recorder = session.recorder
+        self._forwarding = threading.local()  # its `values` are those that an outer logger is passing on to others
+        # Where a framework calls its loggers on rank 0 alone, the hook sits above that test, and so sees every rank.
+        connector = "trainer.connectors.logger_connector.logger_connector:_LoggerConnector.log_metrics"
+        mlflow = "tracking._tracking_service.client:TrackingServiceClient"
+        hooks: list[tuple[str, str, str, Reader]] = [
+            ("accelerate", "accelerate", "accelerator:Accelerator.log", _mapping("values")),
+            ("transformers", "transformers", "trainer_callback:CallbackHandler.on_log", _trainer),
+            ("wandb", "wandb", "sdk.wandb_run:Run.log", _mapping("data")),
+            ("mlflow", "mlflow", f"{mlflow}.log_metric", _mlflow_metric),
+            ("mlflow", "mlflow", f"{mlflow}.log_batch", _mlflow_batch),
+        ]
+        for package, fabric in (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric")):
+            hooks.append(("lightning", package, connector, _lightning))
+            hooks.append(("lightning", fabric, "fabric:Fabric.log_dict", _mapping("metrics")))
+            hooks.append(("lightning", fabric, "loggers.csv_logs:CSVLogger.log_metrics", _mapping("metrics")))
+        for package in ("torch.utils.tensorboard", "tensorboardX"):
+            hooks.append(("tensorboard", package, "writer:SummaryWriter.add_scalar", _tagged("tag", "scalar_value")))
+            hooks.append(
+                ("tensorboard", package, "writer:SummaryWriter.add_scalars", _tagged("main_tag", "tag_scalar_dict"))
+            )
+        for source, package, target, read in hooks:
+            expect_module(package, target.partition(":")[0])
+            wrap_once_imported(f"{package}.{target}", functools.partial(self._record, source, read))
+        # Each version of wandb has one of these two kinds of disabled run.
+        disabled = functools.partial(self._record, "wandb", _mapping("data"))
+        wrap_once_imported("wandb.sdk.lib.noop_run:NoopRun.log", disabled, optional=True)
+        wrap_once_imported("wandb:init", self._watch_disabled_run, optional=True)
 
+    def _record(self, source: str, read: Reader, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer: set[str] = getattr(self._forwarding, "values", set())
+        seen = set(outer)
+        for values, step in read(args, kwargs):
+            label = _scalar(step)
+            seen.add(repr(label))
+            for name, value in _scalars(values):
+                seen.add(repr(value))  # by value, as loggers rename what they pass on; as text, for NaN's sake
+                if repr(value) not in outer and not name.startswith(_NOT_THE_SCRIPTS):
+                    self._recorder.log(name, value, source, label)
+        self._forwarding.values = seen
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._forwarding.values = outer
 
-def _watch_disabled_run(call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Older versions of wandb give a disabled run a `log` of its own, outside any class."""
-    run = call(*args, **kwargs)
-    if "log" in vars(run):
-        log = functools.partial(_record, "wandb", _mapping("data", 0), run.log)
-        run.log = vars(sys.modules["wandb"])["log"] = log
-    return run
+    def _watch_disabled_run(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Older versions of wandb give a disabled run a `log` of its own, outside any class."""
+        run = call(*args, **kwargs)
+        if "log" in vars(run):
+            log = functools.partial(self._record, "wandb", _mapping("data", 0), run.log)
+            run.log = vars(sys.modules["wandb"])["log"] = log
+        return run

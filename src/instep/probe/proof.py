@@ -12,7 +12,7 @@ import platform
 import sys
 from typing import Any
 
-from instep.probe import recorder
+from instep.probe.session import current_session
 from instep.records.folders import write_whole
 
 
@@ -59,7 +59,7 @@ def _with_tensorflow(_: bool) -> dict[str, Any]:
 
 
 def main(wanted: str = "torch") -> None:
-    plan = recorder.current().plan
+    plan = current_session().plan
     provers = {"torch": _with_torch, "tensorflow": _with_tensorflow}
     present = [name for name in (wanted, *provers) if importlib.util.find_spec(name)]
     found = provers[present[0]](plan.gpu) if present else {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from instep.records.messages import Heartbeat, ProcessExit, RankEnd
 from instep.records.trace import RankTrace, read_rank
 
 
@@ -68,8 +69,8 @@ class TrainingFolder:
         return self.root / "work"
 
     @property
-    def guide(self) -> Path:
-        return self.work / "guide.json"
+    def reference_plan(self) -> Path:
+        return self.work / "reference.json"
 
     @property
     def removed(self) -> Path:
@@ -113,6 +114,15 @@ class TrainingFolder:
 
     def messages(self, kind: str) -> dict[int, Any]:
         return {int(path.stem.rpartition("-")[2]): read_json(path) for path in self.work.glob(f"{kind}-*.json")}
+
+    def heartbeats(self) -> dict[int, Heartbeat]:
+        return {rank: Heartbeat(**fields) for rank, fields in self.messages("heartbeat").items()}
+
+    def ends(self) -> dict[int, RankEnd]:
+        return {rank: RankEnd(**fields) for rank, fields in self.messages("end").items()}
+
+    def exits(self) -> dict[int, ProcessExit]:
+        return {process: ProcessExit(**fields) for process, fields in self.messages("exit").items()}
 
     def data(self, kind: str, rank: int, number: int) -> Path:
         """What a rank keeps for the reference to replay: a pass's indices, a batch's samples, its random draws."""

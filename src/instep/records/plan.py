@@ -16,7 +16,7 @@ PLAN_VARIABLE = "INSTEP_PLAN"
 class Observed:
     """What is recorded beyond each step's time, loss and rate, and the logs. None of it changes the training."""
 
-    samples: bool = False  # fingerprints of all samples, and not just of the first steps'
+    samples: bool = False  # fingerprints of every sample that is trained on or evaluated
     sample_copies: bool = False  # the samples themselves, where indices won't find them on the other side
     tensors: bool = False  # sketches of each tensor's start, gradient and update, and of the buffers
     backward_passes: bool = False  # a sketch of each backward pass's own gradient
@@ -90,6 +90,13 @@ class Plan:
     @property
     def files(self) -> TrainingFolder:
         return TrainingFolder(Path(self.folder))
+
+    @property
+    def follows_every_step(self) -> bool:
+        """Otherwise the probe looks at the model's calls and the samples in the first steps only."""
+        on = self.controls
+        acting = on.pinned_weights or on.reset_statistics or on.seeded_samples or on.batchnorm_by_rank
+        return acting or self.observed != Observed()
 
     @classmethod
     def step_check(cls, steps: int | None = None) -> Plan:

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from instep.errors import InputError
 from instep.records.facts import Applied, Facts
@@ -26,6 +26,8 @@ NO_LOADER = ""  # the loader of a Pass that lists what a model saw in an evaluat
 PLATEAU = "plateau"  # the source of a Logged value that a scheduler was asked to decide on
 
 Sketch = str  # base64 of little-endian float32
+
+EndReason = Literal["budget", "exit", "error"]  # stopped by the probe, ended by itself, or by an uncaught exception
 
 
 def pack(values: Sequence[float]) -> Sketch:
@@ -130,7 +132,7 @@ class Fact:
 
 @dataclass
 class End:
-    reason: str  # "budget": stopped by the probe. "exit": ended by itself. "error": an uncaught exception
+    reason: EndReason
     time: float  # wall clock
     message: str = ""  # the traceback
     peak_memory: int | None = None  # bytes, on the device

@@ -83,8 +83,8 @@ def _wait(job: Job, files: TrainingFolder, ranks: int, timeout: float) -> dict[i
     while True:
         job.verify()
         outcomes = {
-            rank: {"kind": "failed", "time": status["time"] - _GRACE_SECONDS, "text": _died(status["code"])}
-            for rank, status in files.messages("exit").items()
+            rank: {"kind": "failed", "time": status.time - _GRACE_SECONDS, "text": _died(status.code)}
+            for rank, status in files.exits().items()
         } | files.messages("outcome")
         if any(outcome["kind"] != "passed" for outcome in outcomes.values()):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)

@@ -1,40 +1,36 @@
-"""Sets the probe up piece by piece, as the script imports TensorFlow and Keras."""
+"""Sets the probe up piece by piece, as the script imports TensorFlow and Keras. Until then it imports none of them."""
 
 from __future__ import annotations
 
-import importlib
+import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from instep.probe.hooks import when_imported
-from instep.probe.keras import workers
-from instep.records.plan import Plan
+from instep.probe.keras.adapter.workers import Workers
+from instep.probe.session import Session
+
+if TYPE_CHECKING:
+    from instep.probe.keras.parts import Parts
 
 
-def install(plan: Plan) -> None:
-    workers.install(plan)
-    when_imported("tensorflow", _on_tensorflow)
-    when_imported("keras", _on_keras)
-    when_imported("tf_keras", _on_keras)
+def install(session: Session) -> None:
+    workers = Workers(session)
 
+    @functools.cache
+    def parts() -> Parts:
+        from instep.probe.keras.parts import Parts
 
-def _part(name: str) -> Any:
-    return importlib.import_module(f"instep.probe.keras.{name}")
+        return Parts(session, workers)
 
+    def on_tensorflow(module: Any) -> None:
+        if hasattr(module, "distribute"):  # not a stand-in that only reads event files
+            parts().follow_tensorflow()
 
-def _on_tensorflow(module: Any) -> None:
-    if hasattr(module, "distribute"):  # not a stand-in that only reads event files
-        for name in ("strategies", "batches", "graph", "graph_controls"):
-            _part(name).install()
+    def on_keras(package: Any) -> None:
+        if f"{package.__name__}.src" in sys.modules:
+            parts().follow_keras(package)
 
-
-def _on_keras(package: Any) -> None:
-    if f"{package.__name__}.src" not in sys.modules:
-        return
-    _part("fit").install(package)
-    _part("layers").install(package)
-    backend = package.backend.backend()
-    if backend == "tensorflow":
-        _part("optimizers").install(package)
-    elif backend == "torch":
-        _part("on_torch").install(package)
+    when_imported("tensorflow", on_tensorflow)
+    when_imported("keras", on_keras)
+    when_imported("tf_keras", on_keras)

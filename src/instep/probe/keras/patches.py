@@ -12,8 +12,8 @@ from typing import Any
 from instep.probe import frames, hooks
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    if (original := getattr(owner, name, None)) is None:
+def wrap(owner: Any, name: str, around: Callable[..., Any], *, optional: bool = False) -> None:
+    if (original := hooks.expect(owner, name, optional=optional)) is None:
         return
     hooks.wrap(owner, name, around)
     wrapper = getattr(owner, name)

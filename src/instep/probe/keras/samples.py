@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from instep.probe import recorder
 from instep.probe.recorder import Recorder
 from instep.records.folders import TrainingFolder
 from instep.records.trace import Pass
 
-_ALWAYS_KEPT_BYTES = 2_000_000  # a larger batch is copied only once the reference has turned out to need it
 _MOST_BATCHES = 4096  # of one pass that are fingerprinted
 
 
@@ -46,46 +43,21 @@ def _bytes(row: Any) -> bytes:
     return repr(row.tolist()).encode() if row.dtype == object else row.tobytes()
 
 
-def _copy(files: TrainingFolder, rank: int, call: tuple[str, int]) -> Path:
+def copy_of(call: tuple[str, int], files: TrainingFolder, rank: int) -> Path:
+    """Where the candidate keeps a replica's batch for the reference."""
     return files.data(f"batch-{zlib.crc32(call[0].encode())}", rank, call[1])
-
-
-def keep(this: Recorder, batch: Batch) -> None:
-    if not this.plan.is_reference and (
-        this.plan.observed.sample_copies or sum(array.nbytes for array in batch.arrays) < _ALWAYS_KEPT_BYTES
-    ):
-        _copy(this.files, this.rank, batch.call).write_bytes(pickle.dumps(list(batch.arrays)))
-
-
-def candidates(own: Batch) -> Batch | None:
-    """What the candidate's replicas trained on in the same call, joined, if it can stand in for the reference's own."""
-    guide = recorder.current().guide
-    paths = [_copy(TrainingFolder(Path(guide["source"])), rank, own.call) for rank in range(guide["ranks"])]
-    if guide["other_script"] or not own.arrays or not all(path.exists() for path in paths):
-        return None
-    shards = [pickle.loads(path.read_bytes()) for path in paths]
-    shards = [shard for shard in shards if shard and len(shard[0])]  # an empty batch may have any shape
-    kinds = [[(array.dtype, array.ndim) for array in arrays] for arrays in (own.arrays, *shards)]
-    if not shards or any(kind != kinds[0] for kind in kinds):
-        return None
-    try:
-        joined = [
-            np.concatenate(parts) if len(array) == own.rows else array
-            for array, *parts in zip(own.arrays, *shards, strict=True)
-        ]
-    except ValueError:  # padded to other lengths
-        return None
-    return Batch.of(joined)
 
 
 class Passes:
     """Collects batches into epochs and evaluations."""
 
-    def __init__(self, this: Recorder) -> None:
-        self._recorder = this
+    def __init__(self, recorder: Recorder, *, fingerprinted: bool) -> None:
+        self._recorder, self._fingerprinted = recorder, fingerprinted
         self._open: dict[bool, Pass] = {}
         self._count = 0
-        this.before_end.append(lambda: this.write(*self._open.values()))
+
+    def write_unfinished(self) -> None:
+        self._recorder.write(*self._open.values())
 
     def current(self, *, training: bool) -> Pass:
         if training not in self._open:
@@ -98,7 +70,7 @@ class Passes:
         one = self.current(training=training)
         one.batches += 1
         one.batch_size = one.batch_size or batch.rows
-        if self._recorder.plan.controls.pinned_weights and len(one.fingerprints) < _MOST_BATCHES:
+        if self._fingerprinted and len(one.fingerprints) < _MOST_BATCHES:
             one.fingerprints.append(batch.marks)
 
     def finish(self, *, training: bool) -> bool:

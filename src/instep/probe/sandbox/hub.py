@@ -33,7 +33,7 @@ def block() -> None:
 
 def _block_api(module: Any) -> None:
     for name in [name for name in vars(module.HfApi) if name.startswith(_CHANGING)]:
-        wrap(module.HfApi, name, functools.partial(_pretend, module, name))
+        wrap(module.HfApi, name, functools.partial(_pretend, module, name), optional=True)
         if hasattr(module, name):  # bound before the class was changed
             setattr(module, name, getattr(module.api, name))
 

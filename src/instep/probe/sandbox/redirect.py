@@ -55,7 +55,7 @@ def patch(target: str, around: Callable[..., Any]) -> None:
             if isinstance(original := getattr(owner, name, None), type):
                 setattr(owner, name, class_like(original, around))
             else:
-                wrap(owner, name, around)
+                wrap(owner, name, around, optional=True)
 
     when_imported(module, apply)
 

@@ -6,9 +6,9 @@ import functools
 import os
 from typing import Any
 
-from instep.probe import recorder
 from instep.probe.hooks import when_imported
 from instep.probe.sandbox.redirect import argument, patch, replacing
+from instep.probe.session import current_session
 from instep.records.folders import TrainingFolder
 from instep.records.guarding import Kept
 from instep.records.plan import Plan
@@ -42,7 +42,7 @@ _MLFLOW_STORES = [
 
 
 def blocked(what: str) -> None:
-    recorder.current().add_to_fact("blocked", what)
+    current_session().blocked(what)
 
 
 def block(plan: Plan) -> None:
@@ -84,7 +84,7 @@ def _one_rank_at_a_time(call: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A server would have had its default experiment already; ranks that each make it collide."""
     import fcntl
 
-    with open(recorder.current().files.plan) as lock:
+    with open(current_session().files.plan) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         return call(*args, **kwargs)
 

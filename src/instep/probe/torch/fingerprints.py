@@ -6,7 +6,7 @@ import ctypes
 import functools
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -60,7 +60,12 @@ def content(value: Any) -> float:
     return sum(float(tensor.abs().sum()) for tensor in floats)
 
 
-def of_rows(inputs: Any) -> tuple[list[int], float]:
+class Rows(NamedTuple):
+    marks: list[int]
+    content: float
+
+
+def of_rows(inputs: Any) -> Rows:
     """A fingerprint for each sample that goes into a model, and their content. Activations are no samples."""
     data = [tensor for tensor in _data(inputs) if tensor.dim() and tensor.numel()]
     marks = [0] * len(data[0]) if data else []
@@ -69,7 +74,7 @@ def of_rows(inputs: Any) -> tuple[list[int], float]:
             memory, _alive = _memory(tensor)
             view, width = memoryview(memory), tensor.nbytes // len(marks)
             marks = [zlib.crc32(view[row * width : (row + 1) * width], mark) for row, mark in enumerate(marks)]
-    return marks, content(data)
+    return Rows(marks, content(data))
 
 
 def _data(value: Any) -> list[torch.Tensor]:

@@ -1,44 +1,99 @@
-"""Sets the probe up, right after the script has imported torch."""
+"""Sets the probe up, right after the script has imported torch: the adapter, the controls, and then the observers."""
 
 from __future__ import annotations
 
-import importlib
+from instep.probe.session import Session
+from instep.probe.torch import compilers, stand_in
+from instep.probe.torch.adapter import calls, idle_steps, shutdown
+from instep.probe.torch.adapter.draws import Draws
+from instep.probe.torch.adapter.fetching import Fetching
+from instep.probe.torch.adapter.group import Group
+from instep.probe.torch.adapter.launchers import Launchers
+from instep.probe.torch.adapter.loaders import Loaders
+from instep.probe.torch.adapter.loop import Loop
+from instep.probe.torch.adapter.models import Models
+from instep.probe.torch.adapter.passes import Passes
+from instep.probe.torch.adapter.weights import Weights
+from instep.probe.torch.controls import dropout, kinks, precision, seeded_samples
+from instep.probe.torch.controls.batch_size import MatchedBatchSize
+from instep.probe.torch.controls.batchnorm import BatchNormByRank, ResetStatistics
+from instep.probe.torch.controls.epochs import ListedEpochs
+from instep.probe.torch.controls.matched_samples import MatchedSamples
+from instep.probe.torch.controls.pins import Pins
+from instep.probe.torch.controls.replayed_draws import ReplayedDraws
+from instep.probe.torch.controls.shards import Shards
+from instep.probe.torch.controls.start import RedrawnWeights, RescaledWeights
+from instep.probe.torch.observers import layers, reductions
+from instep.probe.torch.observers.backward_passes import BackwardObserver
+from instep.probe.torch.observers.randomness import RandomnessObserver
+from instep.probe.torch.observers.samples import SampleObserver
+from instep.probe.torch.observers.steps import StepObserver
+from instep.probe.torch.observers.tensors import TensorObserver
 
-import torch
 
-from instep.probe import batch_size, seeds
-from instep.probe.torch import (
-    controls,
-    draws,
-    group,
-    idle_steps,
-    launchers,
-    loaders,
-    models,
-    patches,
-    shutdown,
-    stand_in,
-    steps,
-)
-from instep.records.plan import Plan
-
-
-def install(plan: Plan) -> None:
-    seeds.manage("torch", torch, "manual_seed")
+def install(session: Session) -> None:
+    plan = session.plan
+    compilers.install()
     if not plan.gpu:
         stand_in.install()
-    patches.install()
-    launchers.install(plan)
-    group.install()
+    Launchers(session)
     shutdown.install()
-    models.install()
-    loaders.install()
-    draws.install()
-    steps.install(plan)
     idle_steps.install()
-    if plan.controls.pinned_weights:
-        controls.install(plan)
+    group, models, fetching, passes = Group(session), Models(session), Fetching(session), Passes(session)
+    Loaders(session, passes)
+    weights, draws = Weights(session, models), Draws(session, fetching)
+    _control(session, models, weights, fetching, draws)
+    _observe(session, models, weights, passes, draws)
+    # These two patch only what somebody listens to, so they come last.
+    Loop(session, group, fetching, passes)
+    calls.install(session, models)
     if plan.restart:
-        importlib.import_module("instep.probe.torch.restarts.install").install(plan)
-    if plan.is_reference:
-        batch_size.install()
+        from instep.probe.torch.restarts import install as restarts
+
+        restarts.install(session, group, models)
+
+
+def _control(session: Session, models: Models, weights: Weights, fetching: Fetching, draws: Draws) -> None:
+    controls = session.plan.controls
+    if session.plan.is_reference:
+        shards = Shards(session)
+        if controls.matched_samples:
+            MatchedSamples(session)
+        if controls.matched_batch_size:
+            MatchedBatchSize(session)
+        if controls.replayed_draws:
+            ReplayedDraws(session, draws, shards)
+        if controls.batchnorm_by_rank:
+            BatchNormByRank(session, models, weights, shards)
+    if controls.read_ahead or controls.short_epochs:
+        ListedEpochs(session, fetching)
+    if controls.seeded_samples:
+        seeded_samples.install(session)
+    if controls.no_dropout:
+        dropout.install(session)
+    if controls.float32:
+        precision.install(session, models)
+    if controls.smooth_kinks:
+        kinks.install()
+    if controls.redrawn_weights:
+        RedrawnWeights(session, models, weights)
+    if controls.rescaled_weights or controls.nudged_weights:
+        RescaledWeights(session, models, weights)
+    if controls.pinned_weights:
+        Pins(session, weights)
+    if controls.reset_statistics:
+        ResetStatistics(session, models, weights)
+
+
+def _observe(session: Session, models: Models, weights: Weights, passes: Passes, draws: Draws) -> None:
+    observed = session.plan.observed
+    SampleObserver(session, passes)
+    layers.install(session, weights)
+    if observed.tensors:
+        TensorObserver(session, models, weights)
+    if observed.backward_passes:
+        BackwardObserver(session, models, weights)
+    if observed.reductions:
+        reductions.install(session, weights)
+    RandomnessObserver(session, draws)
+    StepObserver(session)  # last, as it writes what the others have filled in

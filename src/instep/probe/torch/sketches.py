@@ -3,33 +3,29 @@
 from __future__ import annotations
 
 import functools
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from instep.probe.hooks import unpatched
+from instep.probe.sketches import PADDED_WIDTH, SIGN_PERIOD, WIDTH, sign_start
 from instep.records.trace import BUCKETS, Sketch, pack
 
-# A tensor is read as rows of this width. It is prime: at 1024, a rank-one error could vanish.
-WIDTH = 1021
 CHUNK = 128 * WIDTH
-_SIGN_PERIOD = 8191
-_PADDED = -(-WIDTH // BUCKETS) * BUCKETS
-_randint = torch.randint  # the original, before the probe watches the script's draws
 
 
 def random_integers(count: int, high: int, seed: int) -> torch.Tensor:
     """Integers, unlike floats, are drawn alike by every set of CPU kernels."""
-    return _randint(high, (count,), generator=torch.Generator().manual_seed(seed), device="cpu")
+    return unpatched(torch.randint)(high, (count,), generator=torch.Generator().manual_seed(seed), device="cpu")
 
 
 @functools.cache
 def _signs(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     with torch.inference_mode(False):
-        rows = random_integers(_SIGN_PERIOD, 2, seed=1).float() * 2 - 1
-        return rows.repeat(2).to(device), (random_integers(_PADDED, 2, seed=2).float() * 2 - 1).to(device)
+        rows = random_integers(SIGN_PERIOD, 2, seed=1).float() * 2 - 1
+        return rows.repeat(2).to(device), (random_integers(PADDED_WIDTH, 2, seed=2).float() * 2 - 1).to(device)
 
 
 @dataclass
@@ -73,6 +69,19 @@ def is_sharded(tensor: Any) -> bool:
     return any(placement.is_shard() for placement in getattr(tensor, "placements", ()))
 
 
+def rms(tensor: Any) -> float:
+    """Of the whole tensor, so every rank that holds a shard of it must ask."""
+    shard = Shard.of(tensor)
+    flat = shard.flat()
+    squares = torch.zeros((), dtype=torch.float64, device=flat.device)
+    for start, end in shard.spans():
+        squares += flat[start:end].double().square().sum()
+    for dimension, placement in enumerate(getattr(tensor, "placements", ())):
+        if placement.is_shard():
+            torch.distributed.all_reduce(squares, group=tensor.device_mesh.get_group(dimension))
+    return float((float(squares) / max(1, tensor.numel())) ** 0.5)
+
+
 class Sketcher:
     """Collects the sketches of several tensors, and reads them all back from the device at once."""
 
@@ -88,12 +97,12 @@ class Sketcher:
 
     def open(self, name: str, device: torch.device) -> None:
         if name not in self._sums:
-            self._sums[name] = torch.zeros(_PADDED, dtype=torch.float32, device=device)
+            self._sums[name] = torch.zeros(PADDED_WIDTH, dtype=torch.float32, device=device)
 
     def add_span(self, name: str, span: torch.Tensor, position: int, weight: float, into: str | None = None) -> None:
         total, size = self._sums[into or name], span.numel()
         row, column = divmod(position, WIDTH)
-        first = (zlib.crc32(name.encode()) + row) % _SIGN_PERIOD
+        first = sign_start(name, row)
         signs = _signs(span.device)[0]
         if span.dtype != torch.float32:
             span = span.to(torch.float32)

@@ -55,7 +55,7 @@ def _create(call: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
             if callable(original) and (attribute in (name, "_open") or inspect.iscoroutinefunction(original)):
                 setattr(system, attribute, _replacement(overlaid, name, original))
     if hasattr(system, "open_async"):
-        wrap(system, "open_async", functools.partial(_open_async, overlaid.view.held))
+        wrap(system, "open_async", functools.partial(_open_async, overlaid.view.held), optional=True)
     system._instep = True
     return system
 

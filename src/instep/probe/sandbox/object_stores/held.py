@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from instep.probe import recorder
+from instep.probe.session import current_session
 
 _SAME_STORE = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 # A key is any text, but these can't be the names of files.
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 def refusal(what: str) -> PermissionError:
-    recorder.current().files.note_held_back(what)
+    current_session().files.note_held_back(what)
     return PermissionError(
         f"instep refused {what}: a training that it checks must not change a store, and this write can't be "
         "simulated. Make it with boto3 or with fsspec's open, put or pipe, write under {output} instead, or skip it "
@@ -91,7 +91,7 @@ class Held:
 
     def __init__(self, scheme: str) -> None:
         self.scheme = _SAME_STORE.get(scheme, scheme)
-        self.files = recorder.current().files
+        self.files = current_session().files
         self._objects = self.files.objects / self.scheme
         self._marks = self.files.objects / "removed" / self.scheme
 

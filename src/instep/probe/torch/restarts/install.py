@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from instep.probe.session import Session
+from instep.probe.torch.adapter.group import Group
+from instep.probe.torch.adapter.models import Models
 from instep.probe.torch.restarts import predictions, progress
-from instep.records.plan import Plan
 
 
-def install(plan: Plan) -> None:
-    if plan.restart in ("unbroken", "restarted"):
-        progress.install(plan)
+def install(session: Session, group: Group, models: Models) -> None:
+    if session.plan.restart in ("unbroken", "restarted"):
+        progress.install(session, models)
     else:
-        predictions.install(plan)
+        predictions.install(session, group)

@@ -16,14 +16,15 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from instep.library import models as modes
-from instep.probe import checkpoints, recorder
+from instep.probe import checkpoints
 from instep.probe.checkpoints import Prediction
 from instep.probe.hooks import wrap
-from instep.probe.torch import fingerprints, group
+from instep.probe.session import Session
+from instep.probe.torch import fingerprints
+from instep.probe.torch.adapter.group import Group
 from instep.probe.torch.restarts import calls, contents
 from instep.probe.torch.sketches import Sketcher
 from instep.records.folders import TrainingFolder
-from instep.records.plan import Plan
 
 _MOST_FILES = 16  # of the newest, that are opened
 _MOST_STATES = 4  # of them that hold the model, and are tried
@@ -32,8 +33,8 @@ _MOST_STATES = 4  # of them that hold the model, and are tried
 class Saving:
     """In the run that writes the checkpoints. What is saved is what a model held at one of these moments."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._files = plan.files
+    def __init__(self, session: Session, group: Group) -> None:
+        self._files, self._recorder, self._group = session.files, session.recorder, group
         self._models: list[nn.Module] = []
         self._batches: list[Any] = []
         self._last: dict[int, int] = {}  # by model: the step of its latest prediction
@@ -41,13 +42,13 @@ class Saving:
 
     def forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         model = calls.unwrapped(module)
-        if not recorder.current().steps and model not in self._models:
-            group.declare()
+        if not self._recorder.steps and model not in self._models:
+            self._group.declare()
             device = next(model.parameters()).device
             inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), (args, kwargs))
             autocast = (device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type))
             with contextlib.suppress(Exception), self._quietly():  # inputs that can't be pickled: it isn't judged
-                torch.save((inputs, autocast), self._files.data("inputs", recorder.current().rank, len(self._models)))
+                torch.save((inputs, autocast), self._files.data("inputs", self._recorder.rank, len(self._models)))
             self._models.append(model)
             self._batches.append((inputs, autocast))
         return calls.run(module, args, kwargs)
@@ -62,7 +63,7 @@ class Saving:
         return original(*args, **kwargs)
 
     def predict(self, saved: nn.Module | None = None) -> None:
-        this = recorder.current()
+        this = self._recorder
         if self._busy or not this.steps or threading.current_thread() is not threading.main_thread():
             return
         parts = list(saved.modules()) if saved is not None else []
@@ -73,7 +74,7 @@ class Saving:
                 if self._last.get(id(each)) != this.steps or each in parts:
                     self._last[id(each)] = this.steps
                     with self._quietly():
-                        checkpoints.append(self._files, this.rank, _predict(number, each, batch))
+                        checkpoints.append(self._files, this.rank, _predict(number, each, batch, this.steps))
 
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -87,15 +88,16 @@ class Saving:
 class Reloading:
     """In the fresh process. The script builds each model as ever; at its first call the checkpoints are tried on it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._files, self._source = plan.files, TrainingFolder(Path(plan.saved_by))
+    def __init__(self, session: Session, group: Group) -> None:
+        self._files, self._recorder, self._group = session.files, session.recorder, group
+        self._source = TrainingFolder(Path(session.plan.saved_by))
         self._models: list[nn.Module] = []
 
     def forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         model = calls.unwrapped(module)
-        if not recorder.current().steps and model not in self._models:
-            group.declare()
-            rank, number = recorder.current().rank, len(self._models)
+        if not self._recorder.steps and model not in self._models:
+            self._group.declare()
+            rank, number = self._recorder.rank, len(self._models)
             self._models.append(model)
             with contextlib.suppress(FileNotFoundError, RuntimeError):  # the other run could not keep its inputs
                 batch = torch.load(self._source.data("inputs", rank, number), weights_only=False)
@@ -147,9 +149,9 @@ def _loaded(number: int, model: nn.Module, batch: Any, state: dict[str, Any], fr
     return replace(_predict(number, model, batch), missing=missing, rounded=rounded)
 
 
-def _predict(number: int, model: nn.Module, batch: Any) -> Prediction:
+def _predict(number: int, model: nn.Module, batch: Any, step: int = 0) -> Prediction:
     (args, kwargs), autocast = tree_map_only(torch.Tensor, torch.clone, batch[0]), batch[1]
-    prediction = Prediction(number, type(model).__name__, recorder.current().steps)
+    prediction = Prediction(number, type(model).__name__, step)
     sketcher = Sketcher()
     try:
         with calls.seeded(0), modes.evaluating([model]), torch.autocast(*autocast, cache_enabled=False):
@@ -166,12 +168,12 @@ def _predict(number: int, model: nn.Module, batch: Any) -> Prediction:
     return replace(prediction, weights=found["weights"], outputs=found.get("outputs", []))
 
 
-def install(plan: Plan) -> None:
-    if plan.restart == "reloading":
-        calls.intercept(Reloading(plan).forward)
+def install(session: Session, group: Group) -> None:
+    if session.plan.restart == "reloading":
+        calls.intercept(Reloading(session, group).forward)
         return
-    saving = Saving(plan)
+    saving = Saving(session, group)
     calls.intercept(saving.forward)
     wrap(nn.Module, "state_dict", saving.state_dict)
     wrap(torch, "save", saving.save)
-    recorder.current().before_end.append(saving.predict)
+    session.before_end.append(saving.predict)

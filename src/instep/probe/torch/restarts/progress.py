@@ -16,25 +16,28 @@ from torch.utils import data
 from torch.utils.data import dataloader
 
 from instep.library.ranks import gather
-from instep.probe import checkpoints, recorder
+from instep.probe import checkpoints
 from instep.probe.checkpoints import Sketches, Turn
 from instep.probe.hooks import wrap
-from instep.probe.torch import fingerprints, generators, models
+from instep.probe.session import Session
+from instep.probe.torch import fingerprints, generators
+from instep.probe.torch.adapter.models import Models
+from instep.probe.torch.compilers import untraced
 from instep.probe.torch.restarts import calls
 from instep.probe.torch.sketches import Sketcher
-from instep.records.plan import Plan
+from instep.probe.turns import Turns
 
 _DETAILED_TURNS = 4
 _EVERY_SAVE_UP_TO = 8  # later on, only the 16th, 32nd and so on get a snapshot
 
 
 class Progress:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._turns = self._step = self._depth = self._saves = 0
+    def __init__(self, session: Session, models: Models) -> None:
+        self._plan, self._recorder, self._models = session.plan, session.recorder, models
+        self._steps = Turns()
+        self._turns = self._depth = self._saves = 0
         self._detailed_until = _DETAILED_TURNS
         self._known: set[int] = set()  # optimizers
-        self._stepped: set[int] = set()  # those that have had their turn in this step
         self._turn = Turn(0, True, [], [], 0)
         self._delivered: tuple[list[int], list[int]] = ([], [])  # the last batch's indices and labels
         self._ordered: weakref.WeakKeyDictionary[Any, collections.deque[Any]] = weakref.WeakKeyDictionary()
@@ -79,35 +82,31 @@ class Progress:
         original(scheduler, *args, **kwargs)
         self._schedulers.add(scheduler)
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
-            recorder.current().fact("rate_follows_metric")
+            self._recorder.facts.rate_follows_metric = True
 
     def before_step(self, optimizer: Any, *_: Any) -> None:
         self._depth += 1
         if self._depth > 1:  # ZeRO and other wrappers call an inner optimizer
             return
-        if id(optimizer) in self._stepped:
-            self._step += 1
-            self._stepped.clear()
         turn = self._turn
-        turn.step, turn.first = self._step, id(optimizer) not in self._known
-        self._stepped.add(id(optimizer))
+        turn.step, turn.first = self._steps.take(id(optimizer)), id(optimizer) not in self._known
         self._known.add(id(optimizer))
         turn.schedulers = sorted(int(scheduler.last_epoch) for scheduler in self._schedulers)
         turn.generators = fingerprints.of(list(generators.marks().values()))
         turn.lr = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-        if self._plan.restart == "unbroken" and "unsupported" not in recorder.current().facts:
+        if self._plan.restart == "unbroken" and not self._recorder.facts.unsupported:
             # The first exchange waits until every rank has saved; the second, until the files are copied.
             gather(None)
-            turn.saved = gather(self._new_checkpoints() if recorder.current().rank == 0 else None)[0]
+            turn.saved = gather(self._new_checkpoints() if self._recorder.rank == 0 else None)[0]
         if turn.saved:
             self._detailed_until = self._turns + _DETAILED_TURNS
         if self._turns < self._detailed_until:
-            _record_state(turn, getattr(optimizer, "optim", optimizer))
+            _record_state(turn, getattr(optimizer, "optim", optimizer), self._models)
 
-    def after_step(self) -> None:
+    def after_step(self, *_: Any) -> None:
         self._depth -= 1
         if not self._depth:
-            checkpoints.append(self._plan.files, recorder.current().rank, self._turn)
+            checkpoints.append(self._plan.files, self._recorder.rank, self._turn)
             self._turns += 1
             self._turn = Turn(0, False, [], [], 0)
 
@@ -117,7 +116,7 @@ class Progress:
         new = [path for path, state in self._files.items() if before.get(path) != state]
         if not new or not self._turns:
             return []
-        if self._step >= self._plan.snapshots_after:
+        if self._steps.step >= self._plan.snapshots_after:
             self._saves += 1
             if self._saves <= _EVERY_SAVE_UP_TO or self._saves.bit_count() == 1:
                 checkpoints.take_snapshot(files, self._turns)
@@ -127,7 +126,7 @@ class Progress:
         return [checkpoints.as_seen(files, path) for path in sorted(new, key=lambda path: -self._files[path][1])]
 
 
-def _record_state(turn: Turn, optimizer: Any) -> None:
+def _record_state(turn: Turn, optimizer: Any, models: Models) -> None:
     held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     models.name_all(held)
     weights = {models.name_of(tensor) or f"parameter {place}": tensor for place, tensor in enumerate(held)}
@@ -137,10 +136,10 @@ def _record_state(turn: Turn, optimizer: Any) -> None:
         for key, value in optimizer.state.get(tensor, {}).items()
         if isinstance(value, torch.Tensor | int | float)
     }
-    turn.weights, turn.optimizer, turn.buffers = _sketch(weights), _sketch(state), _sketch(_saved_buffers(held))
+    turn.weights, turn.optimizer, turn.buffers = _sketch(weights), _sketch(state), _sketch(_saved_buffers(held, models))
 
 
-def _saved_buffers(held: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+def _saved_buffers(held: list[torch.Tensor], models: Models) -> dict[str, torch.Tensor]:
     return {
         f"{path}.{name}".lstrip("."): tensor
         for model in sorted(map(calls.unwrapped, models.owners(held)), key=lambda model: type(model).__name__)
@@ -159,13 +158,13 @@ def _sketch(tensors: dict[str, torch.Tensor]) -> Sketches:
         return sketcher.values()
 
 
-def install(plan: Plan) -> None:
-    progress = Progress(plan)
+def install(session: Session, models: Models) -> None:
+    progress = Progress(session, models)
     calls.intercept(progress.forward)
     wrap(dataloader._BaseDataLoaderIter, "_next_index", progress.order)
     wrap(dataloader._BaseDataLoaderIter, "_reset", progress.forget_orders)
     wrap(dataloader._BaseDataLoaderIter, "__next__", progress.deliver)
     for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
         wrap(kind, "__init__", progress.add_scheduler)
-    register_optimizer_step_pre_hook(torch._disable_dynamo(lambda *args: progress.before_step(*args)))
-    register_optimizer_step_post_hook(torch._disable_dynamo(lambda *_: progress.after_step()))
+    register_optimizer_step_pre_hook(untraced(progress.before_step))
+    register_optimizer_step_post_hook(untraced(progress.after_step))

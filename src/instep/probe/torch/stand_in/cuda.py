@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from instep.probe import frames, recorder
-from instep.probe.torch.stand_in.devices import Device, is_the_scripts, note
+from instep.probe import frames
+from instep.probe.session import current_session
+from instep.probe.torch.stand_in.devices import Device, is_the_scripts, note, substitute
 
 _NAME = "CPU standing in for a GPU"
 _MEMORY = 80 * 2**30
-_current = 0
 
 
 class NeedsGpuError(RuntimeError, AssertionError):
@@ -58,14 +58,16 @@ class Stream(contextlib.nullcontext[None]):
     synchronize = wait_stream = wait_event = Event.synchronize
 
 
-def _set_device(device: Any = None, *_: Any, **__: Any) -> None:
-    global _current
-    index = device if isinstance(device, int) else Device(device).index
-    _current = _current if index is None else index
+class _CurrentDevice:
+    index = 0
+
+    def set(self, device: Any = None, *_: Any, **__: Any) -> None:
+        index = device if isinstance(device, int) else Device(device).index
+        self.index = self.index if index is None else index
 
 
 def _count() -> int:
-    plan = recorder.current().plan
+    plan = current_session().plan
     return int(os.environ.get("LOCAL_WORLD_SIZE") or plan.ranks) + plan.spare_devices
 
 
@@ -95,8 +97,6 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_NOTHING, _always(None)),
     **dict.fromkeys(_ZERO, _always(0)),
     **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported", "is_tf32_supported"], _always(True)),
-    **dict.fromkeys(["set_device", "set_device_index", "set_device_idx"], _set_device),
-    **dict.fromkeys(["current_device", "current_device_index", "current_device_idx"], lambda: _current),
     **dict.fromkeys(["current_stream", "default_stream", "stream"], Stream),
     **dict.fromkeys(["mem_get_info", "get_memory_info"], _always((_MEMORY, _MEMORY))),
     "device_count": _count,
@@ -121,17 +121,17 @@ _CLASSES: dict[str, Callable[..., Any]] = {
 
 def answer(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
     """Gives the script the stand-in's answer, and everyone else the real one."""
-    if (original := getattr(owner, name, None)) is None:
-        return
 
-    @functools.wraps(original)
-    def either(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not is_the_scripts(sys._getframe(1)):
-            return original(*args, **kwargs)
-        note()
-        return stand_in(*args, **kwargs)
+    def make(original: Any) -> Callable[..., Any]:
+        def either(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not is_the_scripts(sys._getframe(1)):
+                return original(*args, **kwargs)
+            note()
+            return stand_in(*args, **kwargs)
 
-    setattr(owner, name, either)
+        return either
+
+    substitute(owner, name, make)
 
 
 def _answer_for_class(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
@@ -149,8 +149,14 @@ def _answer_for_class(owner: Any, name: str, stand_in: Callable[..., Any]) -> No
 
 
 def install() -> None:
+    current = _CurrentDevice()
+    answers: dict[str, Callable[..., Any]] = {
+        **_ANSWERS,
+        **dict.fromkeys(["set_device", "set_device_index", "set_device_idx"], current.set),
+        **dict.fromkeys(["current_device", "current_device_index", "current_device_idx"], lambda: current.index),
+    }
     for owner in (torch.cuda, torch.accelerator) if hasattr(torch, "accelerator") else (torch.cuda,):
-        for name, stand_in in _ANSWERS.items():
+        for name, stand_in in answers.items():
             answer(owner, name, stand_in)
         for name, stand_in in _CLASSES.items():
             _answer_for_class(owner, name, stand_in)

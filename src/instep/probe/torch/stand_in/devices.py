@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 
-from instep.probe import frames, recorder
+from instep.probe import frames, hooks
+from instep.probe.session import current_session
+from instep.records.facts import Applied
 
 CPU = torch.device("cpu")
 Device = torch.device
 _FRAMEWORKS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers", "instep")
-_noted: set[str] = set()
 
 
-def note(control: str = "the CPU stands in for CUDA") -> None:
-    if not torch.compiler.is_compiling() and control not in _noted:
-        _noted.add(control)
-        recorder.current().add_to_fact("controls", control)
+def note(control: Applied = Applied.CPU_FOR_CUDA) -> None:
+    if not torch.compiler.is_compiling():
+        current_session().applied(control)
+
+
+# A stand-in that is missing hides nothing: the script then fails for want of a GPU.
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    hooks.wrap(owner, name, around, optional=True)
+
+
+def substitute(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+    hooks.substitute(owner, name, make, optional=True)
 
 
 def is_the_scripts(frame: FrameType) -> bool:

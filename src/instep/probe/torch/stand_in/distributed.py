@@ -9,11 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from instep.probe.hooks import wrap
 from instep.probe.sandbox import redirect
-from instep.probe.torch.patches import patch
 from instep.probe.torch.stand_in.cuda import answer
-from instep.probe.torch.stand_in.devices import note, on_cpu
+from instep.probe.torch.stand_in.devices import note, on_cpu, substitute, wrap
+from instep.records.facts import Applied
 
 _all_reduce = getattr(dist, "all_reduce", None)  # as it is before the probe counts the script's collectives
 
@@ -21,7 +20,7 @@ _all_reduce = getattr(dist, "all_reduce", None)  # as it is before the probe cou
 def _on_gloo(original: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     if "nccl" in str(given.get("backend")).lower():
-        note("gloo stands in for NCCL")
+        note(Applied.GLOO_FOR_NCCL)
         given.pop("pg_options", None)
         given["backend"] = "gloo"
     elif not given.get("backend") and not dist.is_initialized():
@@ -66,7 +65,7 @@ class _SumOverRanks(torch.autograd.Function):  # type: ignore[misc]
 @torch._disable_dynamo
 def _synchronised(layer: Any, input: Any) -> Any:
     layer._check_input_dim(input)
-    note("SyncBatchNorm on gloo")
+    note(Applied.SYNC_BATCHNORM_ON_GLOO)
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     axes, per_channel = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
     own_count = x.new_full((1,), x.numel() // x.shape[1])
@@ -108,7 +107,7 @@ def install() -> None:
     answer(dist, "is_nccl_available", lambda: True)
     wrap(nn.parallel.DistributedDataParallel, "__init__", _ddp)
     nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None  # all it does is refuse
-    patch(nn.SyncBatchNorm, "forward", _sync_batch_norm)
+    substitute(nn.SyncBatchNorm, "forward", _sync_batch_norm)
     for target, position, name in (
         ("torch.distributed.device_mesh:DeviceMesh.__init__", 1, "device_type"),
         ("torch.distributed.fsdp:FullyShardedDataParallel.__init__", 10, "device_id"),

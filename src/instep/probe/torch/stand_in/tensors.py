@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from instep.probe.hooks import when_imported, wrap
+from instep.probe.hooks import when_imported
 from instep.probe.sandbox import redirect
-from instep.probe.torch.patches import patch
-from instep.probe.torch.stand_in.devices import is_the_scripts, note, on_cpu
+from instep.probe.torch.stand_in.devices import is_the_scripts, note, on_cpu, substitute, wrap
 
 _SHAPED = ["empty", "full", "ones", "zeros", "rand", "randn", "randint"]
 _FACTORIES = [*_SHAPED, *(f"{name}_like" for name in _SHAPED)]
@@ -124,18 +123,19 @@ def _stand_in_for_classes() -> None:
 def install() -> None:
     from torch.utils import _device as contexts
 
-    contexts._device_constructors()  # cached from now on: `with torch.device(...)` must know the originals
     for owner, names in ((torch, _FACTORIES), (torch.Tensor, _METHODS), (torch.fft, ["fftfreq", "rfftfreq"])):
         for name in names:
-            patch(owner, name, _factory)
+            substitute(owner, name, _factory)
     for owner in (torch.Tensor, torch.nn.Module, torch.nn.utils.rnn.PackedSequence):
-        patch(owner, "to", _mover)
+        substitute(owner, "to", _mover)
     for owner in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
-        patch(owner, "cuda", _stay)
-    when_imported("torch._subclasses.functional_tensor", lambda module: patch(module.FunctionalTensor, "cuda", _stay))
-    patch(torch.Tensor, "pin_memory", _stay)
-    patch(torch.Tensor, "record_stream", lambda _: lambda *_, **__: None)
-    patch(torch.amp.autocast_mode.autocast, "__init__", _autocast)
+        substitute(owner, "cuda", _stay)
+    when_imported(
+        "torch._subclasses.functional_tensor", lambda module: substitute(module.FunctionalTensor, "cuda", _stay)
+    )
+    substitute(torch.Tensor, "pin_memory", _stay)
+    substitute(torch.Tensor, "record_stream", lambda _: lambda *_, **__: None)
+    substitute(torch.amp.autocast_mode.autocast, "__init__", _autocast)
     for name in _TYPED:
         setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
     wrap(torch.Tensor, "type", redirect.replacing(1, "dtype", _cpu_type))

@@ -1,0 +1,1 @@
+"""Patches Keras and its back end, and tells the session what the script does."""

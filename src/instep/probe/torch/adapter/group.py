@@ -1,0 +1,95 @@
+"""The process group: who this rank is, and set-ups that the probe can't vouch for."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep.probe import frames
+from instep.probe.events import RankKnown
+from instep.probe.hooks import wrap, wrap_once_imported
+from instep.probe.session import Session
+from instep.probe.torch.events import GroupJoined
+
+_UNSUPPORTED = {
+    "deepspeed:initialize": "DeepSpeed",
+    "torch.distributed.tensor.parallel:ColwiseParallel.__init__": "tensor parallelism",
+    "torch.distributed.tensor.parallel:RowwiseParallel.__init__": "tensor parallelism",
+    "torch.distributed.pipelining.stage:_PipelineStageBase.__init__": "pipeline parallelism",
+    "torch.distributed.fsdp:FullyShardedDataParallel.__init__": "FSDP1 (FSDP2's fully_shard is supported)",
+    "torch.distributed.algorithms.join:Join.__enter__": "uneven inputs under Join",
+    "torch.distributed.algorithms.model_averaging.averagers:ModelAverager.__init__": "weight averaging",
+    "torch.optim:LBFGS.__init__": "LBFGS, whose steps depend on each other",
+}
+
+
+class Group:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        for target, what in _UNSUPPORTED.items():
+            wrap_once_imported(target, functools.partial(self._flag, what))
+        if dist.is_available():
+            wrap(dist, "init_process_group", self._join)
+            wrap(dist, "destroy_process_group", self._leave)
+
+    def declare(self) -> None:
+        """Makes this process a rank of the trace."""
+        session, recorder = self._session, self._session.recorder
+        joined = is_joined()
+        if session.is_launcher or (recorder.header and not joined):
+            return
+        device = "cpu"
+        if session.plan.gpu and torch.cuda.is_available():
+            recorder.device_memory = torch.cuda.max_memory_allocated
+            device = torch.cuda.get_device_name(0) if torch.cuda.is_initialized() else "gpu"
+        session.open(
+            rank=dist.get_rank() if joined else int(os.environ.get("RANK", recorder.rank)),
+            world=dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1)),
+            framework="keras" if "keras.src.backend.torch" in sys.modules else "torch",
+            device=device,
+            backend=str(dist.get_backend()) if joined else "",
+        )
+
+    def _flag(self, what: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._session.unsupported(what)
+        return original(*args, **kwargs)
+
+    def _join(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        plan = self._session.plan
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        rank = given.get("rank", -1)
+        world = given.get("world_size", -1)
+        is_bound = plan.force_ranks or (plan.layout == "ranks" and "RANK" in os.environ)
+        if world is not None and world > 0 and world != plan.ranks and is_bound:
+            sys.exit(
+                f"instep: the script asks for a process group of {world} ranks, whatever it is told; this side has "
+                f"{plan.ranks}. Read WORLD_SIZE, or pass the script's own option for it (for the reference: "
+                "--reference-args, or `reference: {args: [...]}` in a suite)."
+            )
+        if port := os.environ.get("INSTEP_PORT"):
+            # A port written into the script would clash with the other side's, and with other runs.
+            os.environ["MASTER_PORT"] = port
+            method = given.get("init_method") or ""
+            if method.startswith(("tcp://", "file://")) and "?" not in method:
+                given["init_method"] = f"tcp://{os.environ['INSTEP_HOST']}:{port}"
+            os.environ["MASTER_ADDR"] = os.environ["INSTEP_HOST"]
+        if rank is not None and rank >= 0:
+            self._session.events.send(RankKnown(rank))
+        result = original(**given)
+        self.declare()
+        self._session.events.send(GroupJoined())
+        return result
+
+    def _leave(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._session.last_line = frames.position(sys._getframe())
+        return original(*args, **kwargs)
+
+
+def is_joined() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())

@@ -1,0 +1,94 @@
+"""Keeps a training to float32: in half precision, rounding is as large as a subtle fault."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from instep.probe.hooks import substitute, wrap, wrap_once_imported
+from instep.probe.session import Session
+from instep.probe.torch.adapter.models import Models
+from instep.probe.torch.compilers import applied
+from instep.probe.torch.events import Forward
+from instep.records.facts import Applied
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def install(session: Session, models: Models) -> None:
+    def autocast(original: Any) -> Any:
+        def off(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            if getattr(self, "_enabled", False):
+                applied(session, Applied.NO_AUTOCAST)
+                self._enabled = False
+
+        return off
+
+    def full(value: Any) -> Any:
+        if isinstance(value, torch.dtype) and value in _HALF:
+            applied(session, Applied.NO_HALF_PRECISION)
+            return torch.float32
+        return value
+
+    def to(original: Any) -> Any:
+        def convert(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if "dtype" in kwargs:
+                kwargs["dtype"] = full(kwargs["dtype"])
+            return original(self, *[full(value) for value in args], **kwargs)
+
+        return convert
+
+    def halve(original: Any) -> Any:
+        return lambda self, *args, **kwargs: self.to(torch.bfloat16)
+
+    def widen(module: nn.Module) -> None:
+        if any(tensor.dtype in _HALF for tensor in module.parameters()):
+            module.to(torch.bfloat16)
+
+    def ddp(original: Any, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        widen(module)
+        original(wrapper, module, *args, **kwargs)
+
+    def optimizer_group(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        half = [tensor for tensor in optimizer.param_groups[-1]["params"] if tensor.dtype in _HALF]
+        for root in models.owners(half):
+            widen(root)
+
+    def communication_hook(original: Any, wrapper: Any, state: Any, hook: Any) -> None:
+        if any(lossy in getattr(hook, "__qualname__", "") for lossy in ("16_compress", "powerSGD")):
+            applied(session, Applied.NO_COMPRESSION)
+        else:
+            original(wrapper, state, hook)
+
+    def sharding_policy(original: Any, policy: Any, *args: Any, **kwargs: Any) -> None:
+        original(policy, *args, **kwargs)
+        for setting in dataclasses.fields(policy):
+            object.__setattr__(policy, setting.name, full(getattr(policy, setting.name)))
+
+    def scaler(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.is_enabled():  # near overflow, the sides would skip different steps
+            self._init_scale, self._growth_interval = min(self._init_scale, 2.0**16), 2**30
+
+    def without_tf32(event: Forward) -> None:
+        if event.with_gradients:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+    if session.plan.gpu:
+        session.events.on(Forward, without_tf32)
+    wrap(torch.amp.GradScaler, "__init__", scaler)
+    substitute(torch.amp.autocast_mode.autocast, "__init__", autocast)
+    substitute(torch.Tensor, "to", to)
+    for name in ("half", "bfloat16"):
+        substitute(torch.Tensor, name, halve)
+    wrap(torch, "set_default_dtype", lambda original, dtype: original(full(dtype)))
+    wrap(nn.parallel.DistributedDataParallel, "__init__", ddp)
+    wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", communication_hook)
+    wrap(torch.optim.Optimizer, "add_param_group", optimizer_group)
+    wrap_once_imported("torch.distributed.fsdp:MixedPrecisionPolicy.__init__", sharding_policy, optional=True)
+    wrap(torch, "set_float32_matmul_precision", lambda original, precision: original("highest"))

@@ -1,0 +1,36 @@
+"""What the processes of a running training tell the orchestrator, each in a small JSON file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from instep.records.trace import EndReason
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """From a rank, once a second."""
+
+    steps: int
+    world: int
+    where: str  # the script's line at which it stands
+    waiting_since: float | None  # idle in a collective, by its own monotonic clock
+    patience: int  # how many times the usual wait it takes to call that a hang
+
+
+@dataclass(frozen=True)
+class RankEnd:
+    reason: EndReason
+    time: float  # wall clock
+    steps: int
+    world: int
+    where: str  # the script's last known line
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class ProcessExit:
+    """From the supervisor."""
+
+    code: int  # negative for a signal
+    time: float  # wall clock

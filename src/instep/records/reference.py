@@ -1,0 +1,84 @@
+"""What a reference must know of the candidate, to train on the same samples in each step."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from instep.records.folders import TrainingFolder
+
+
+@dataclass(frozen=True)
+class CandidatePass:
+    """One pass over a loader, on all of the candidate's ranks that made it."""
+
+    training: bool
+    listed: bool  # the reference's batches are made from the candidate's, and not by its own sampler
+    numbers: list[tuple[int, int]]  # each rank, and the pass's number there
+    take: int  # so many batches of each rank ...
+    give: int  # ... become so many of the reference's
+    length: int | None  # in batches
+    dropped: int
+    dataset_size: int | None
+    batch_size: int | None  # for the reference, in an evaluation
+    ranks_kept: list[int]  # whose samples the reference evaluates
+
+
+@dataclass(frozen=True)
+class CandidateLoader:
+    key: str
+    site: str
+    dataset_size: int | None
+    shuffled: bool
+    batch_size: int | None
+    passes: list[CandidatePass]
+
+
+@dataclass(frozen=True)
+class ReferencePlan:
+    """The defaults match nothing."""
+
+    source: str = ""  # the candidate's folder
+    ranks: int = 1  # the candidate's
+    other_script: bool = False
+    # Batches.
+    global_batch: int = 0  # samples in the candidate's first step
+    first_step_samples: float | None = None  # a rank of the reference stops after a first step with another number
+    merged: int = 1  # how many of the candidate's batches make one of the reference's
+    in_turn: bool = False  # the reference takes the ranks' batches one after another
+    enlarge: tuple[int, int] | None = None  # a rank's batch size, and what the reference's must be
+    own_batch: Literal["never", "if-changed", "always"] = "never"  # when the reference's own batch size stands
+    batch_sizes: list[int] = field(default_factory=list)  # Keras: the global batch of each call that named one
+    loaders: list[CandidateLoader] = field(default_factory=list)
+    exported: bool = False  # the candidate has kept the samples themselves
+    inputs: list[list[list[list[int]]]] = field(default_factory=list)  # fingerprints by step, forward pass and rank
+    # Random draws.
+    drawing_ranks: list[int] = field(default_factory=list)
+    widen: bool = False  # answer a draw with all ranks' draws, though it asks for one rank's
+    # The model.
+    weights: dict[str, list[int]] = field(default_factory=dict)  # shapes by name
+    buffers: dict[str, list[int]] = field(default_factory=dict)
+    batchnorm_layers: list[str] = field(default_factory=list)
+    batchnorm_sizes: list[int] = field(default_factory=list)
+
+    @property
+    def files(self) -> TrainingFolder:
+        """The candidate's."""
+        return TrainingFolder(Path(self.source))
+
+    def to_json(self) -> str:
+        # Not `asdict` of the whole, which would copy every fingerprint.
+        return json.dumps(vars(self), default=asdict)
+
+    @classmethod
+    def from_json(cls, text: str) -> ReferencePlan:
+        stored = json.loads(text)
+        for loader in stored["loaders"]:
+            loader["passes"] = [
+                CandidatePass(**{**one, "numbers": list(map(tuple, one["numbers"]))}) for one in loader["passes"]
+            ]
+        stored["loaders"] = [CandidateLoader(**loader) for loader in stored["loaders"]]
+        stored["enlarge"] = stored["enlarge"] and tuple(stored["enlarge"])
+        return cls(**stored)
