@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,17 @@ def test_a_ready_suites_runs_belong_to_the_folder_they_were_started_in(tmp_path,
         monkeypatch.chdir(folder)
         assert runs("demo") == [run]
     assert runs(tmp_path / "demo") == [own]
+
+
+def test_a_workers_throwaway_folders_count_as_one_project(tmp_path, monkeypatch):
+    made = []
+    for _ in range(2):
+        with tempfile.TemporaryDirectory(suffix="prefect") as folder:  # as Prefect's process worker makes it
+            monkeypatch.chdir(folder)
+            made.insert(0, finished_run("demo"))
+            assert runs("demo") == made
+            monkeypatch.chdir(tmp_path)
+    assert runs("demo") == []
 
 
 def test_latest_reaches_a_suite_that_was_run_from_here_unless_there_are_several(tmp_path, monkeypatch, capsys):

@@ -5,11 +5,13 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from instep import configs
 from instep.records.folders import write_whole
+from instep.records.store import home
 
 FORMAT = 1
 
@@ -51,7 +53,7 @@ class Owner:
 
     @classmethod
     def of(cls, name: str, suite_file: Path) -> "Owner":
-        here = str(Path.cwd())
+        here = str(_lasting_folder())
         owner = cls.by_path(name, suite_file)
         return replace(owner, folder=owner.folder or here, started_in=here).refreshed()
 
@@ -104,6 +106,13 @@ class Owner:
 
     def write(self, path: Path) -> None:
         write_whole(path, json.dumps({"format": FORMAT, **asdict(self)}) + "\n")
+
+
+def _lasting_folder() -> Path:
+    """A worker whose deployment names no working folder makes a new one for each run, which is no project."""
+    here = Path.cwd()
+    throwaway = here.parent == Path(tempfile.gettempdir()).resolve() and re.fullmatch(r"tmp\w{8}prefect", here.name)
+    return home() if throwaway else here
 
 
 def _digest(text: str) -> str:

@@ -125,7 +125,7 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int, guard:
         has_reference=reference is not None,
         comparing=tuple(checks.comparing),
     )
-    for path in filter(None, (entry.history and entry.history.path, *(checks.files or ()))):
+    for path in filter(None, (entry.history.path if entry.history else None, *(checks.files or ()))):
         user_path(path, candidate.cwd)  # they are looked for only once the trainings are over
     if entry.baseline:
         user_path(entry.baseline.path, folder)
