@@ -12,7 +12,7 @@ from runs_kit import files_in, finished_run, project
 from instep import InputError
 from instep.cases.run import Run
 from instep.cli import main
-from instep.gates.baseline import Gate
+from instep.gates.baseline import BaselineSource
 from instep.runs import past
 from instep.suite.load import load_suite
 
@@ -98,7 +98,7 @@ def test_nor_is_one_carried_over_from_the_baseline(here):
 def test_a_baseline_behind_a_link_finds_its_traces(here, tmp_path):
     (here / "baseline.json").symlink_to(tmp_path / "shared" / "vision.json")
     assert main(["baseline", "accept", finished_run(here).id]) == 0
-    assert len(Gate.of(load_suite(here).cases[0].full).traces()) == 2
+    assert len(BaselineSource.of(load_suite(here).cases[0].full).traces()) == 2
 
 
 # Runs the command once for every third line that the writing executes, and kills the victim at that line.
