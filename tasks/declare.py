@@ -64,7 +64,7 @@ def task(run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
 
         return _Task(
             body,
-            task_run_name=name_of,
+            task_run_name=name_of,  # type: ignore[arg-type]
             cache_policy=NO_CACHE,
             persist_result=False,
             retries=0,

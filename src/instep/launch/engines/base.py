@@ -46,8 +46,9 @@ class JobSpec:
     @classmethod
     def from_json(cls, sent: dict[str, Any]) -> "JobSpec":
         processes = [Process(**process | {"cwd": Path(process["cwd"])}) for process in sent["processes"]]
-        typed: dict[str, Any] = {"files": TrainingFolder(Path(sent["files"])), "processes": processes}
-        return cls(**sent | typed | {"temporary": Path(sent["temporary"])})
+        paths: dict[str, Any] = {"files": TrainingFolder(Path(sent["files"])), "temporary": Path(sent["temporary"])}
+        fields: dict[str, Any] = {**sent, **paths, "processes": processes}
+        return cls(**fields)
 
 
 class Job(Protocol):
