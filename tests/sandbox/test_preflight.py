@@ -1,17 +1,19 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from instep.cli import main
 from instep.errors import MachineError
 from instep.launch.preflight import framework_of, judge
+from instep.records.messages import Collectives, Proof
 from instep.records.setups import Setup
 
 
-def proofs(**changes):
-    right = {"versions": {"torch": "2"}, "over": "gloo", "sum": 2, "mean": 0.5, "gather": [0, 1]}
-    return {0: {**right, "node": "a"}, 1: {**right, "node": "b", **changes}}
+def proofs(versions=None, **changes):
+    right = Collectives(over="gloo", sum=2, mean=0.5, gather=[0, 1])
+    return {0: Proof("a", {"torch": "2"}, right), 1: Proof("b", versions or {"torch": "2"}, replace(right, **changes))}
 
 
 @pytest.mark.parametrize(

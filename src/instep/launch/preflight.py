@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from instep.errors import MachineError
 from instep.launch.training import Runner, count_ranks
 from instep.records.guarding import Guarding
+from instep.records.messages import Proof
 from instep.records.setups import Setup
 from instep.text import decode
 
@@ -38,7 +38,7 @@ def prove(runner: Runner, setup: Setup, framework: str | None = None) -> list[st
     return [
         f"Devices: {count_ranks(setup.ranks)} on {training.devices.describe()}",
         _guard(Guarding.read(training.files) or Guarding()),
-        *judge(training.files.messages("proof"), setup.ranks),
+        *judge(training.files.proofs(), setup.ranks),
     ]
 
 
@@ -52,12 +52,12 @@ def framework_of(setup: Setup) -> str:
     return "tensorflow" if _IMPORTS_KERAS.search(text) and not on_torch else "torch"
 
 
-def judge(proofs: dict[int, Any], ranks: int) -> list[str]:
+def judge(proofs: dict[int, Proof], ranks: int) -> list[str]:
     if silent := [rank for rank in range(ranks) if rank not in proofs]:
         raise MachineError(f"Rank {silent[0]} left no answer in the run's folder. Every node must see INSTEP_HOME.")
     versions: dict[str, dict[str, str]] = {}
     for rank in range(ranks):
-        versions.setdefault(proofs[rank]["node"], {}).update(proofs[rank]["versions"])
+        versions.setdefault(proofs[rank].node, {}).update(proofs[rank].versions)
     described = {node: ", ".join(map(" ".join, found.items())) for node, found in versions.items()}
     if len(set(described.values())) > 1:
         lines = [f"Versions differ. On {node}: {text}" for node, text in described.items()]
@@ -65,23 +65,23 @@ def judge(proofs: dict[int, Any], ranks: int) -> list[str]:
         lines = [f"Versions: {next(iter(described.values()))}"]
     lines.append(f"Run folder: read and written on {', '.join(versions)}")
 
-    tried = {rank: proof for rank, proof in sorted(proofs.items()) if "sum" in proof}
+    tried = {rank: proof.collectives for rank, proof in sorted(proofs.items()) if proof.collectives}
     if not tried:
         return [*lines, NO_FRAMEWORK]
     for rank, proof in tried.items():
         for what, found, expected in (
-            ("a sum of ones", proof["sum"], ranks),
-            ("the mean of the ranks", proof["mean"], (ranks - 1) / 2),
-            ("a gather of the ranks", proof["gather"], list(range(ranks))),
+            ("a sum of ones", proof.sum, ranks),
+            ("the mean of the ranks", proof.mean, (ranks - 1) / 2),
+            ("a gather of the ranks", proof.gather, list(range(ranks))),
         ):
             if found != expected:
                 raise MachineError(
-                    f"The collectives are wrong: on rank {rank} ({proof['node']}), {what} over {proof['over']} gave "
+                    f"The collectives are wrong: on rank {rank} ({proofs[rank].node}), {what} over {proof.over} gave "
                     f"{found}, not {expected}. No verdict from these devices could be trusted."
                 )
     first = next(iter(tried.values()))
     return [
         *lines,
-        f"Collectives over {first['over']}: a sum of ones is {first['sum']:g}, the mean of the ranks is "
-        f"{first['mean']:g}, a gather comes in rank order",
+        f"Collectives over {first.over}: a sum of ones is {first.sum:g}, the mean of the ranks is "
+        f"{first.mean:g}, a gather comes in rank order",
     ]

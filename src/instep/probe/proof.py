@@ -10,13 +10,16 @@ import json
 import os
 import platform
 import sys
-from typing import Any
+from dataclasses import asdict
 
 from instep.probe.session import current_session
 from instep.records.folders import write_whole
+from instep.records.messages import Collectives, Proof
+
+_Tried = tuple[dict[str, str], Collectives | None]  # with which versions, and what came of it
 
 
-def _with_torch(gpu: bool) -> dict[str, Any]:
+def _with_torch(gpu: bool) -> _Tried:
     import torch
     import torch.distributed as dist
 
@@ -31,16 +34,16 @@ def _with_torch(gpu: bool) -> dict[str, Any]:
     dist.all_gather(gathered, rank)
     dist.all_reduce(ones)
     dist.all_reduce(rank)
-    results = {"sum": ones.item(), "mean": rank.item() / len(gathered), "gather": [each.item() for each in gathered]}
+    results = ones.item(), rank.item() / len(gathered), [each.item() for each in gathered]
     dist.destroy_process_group()
-    return {"versions": versions, "over": "NCCL" if gpu else "gloo", **results}
+    return versions, Collectives("NCCL" if gpu else "gloo", *results)
 
 
-def _with_tensorflow(_: bool) -> dict[str, Any]:
+def _with_tensorflow(_: bool) -> _Tried:
     """The probe gives either strategy its devices. Workers open ports to everyone, so one node does without them."""
     one_node = os.environ["GROUP_WORLD_SIZE"] == "1"
     if one_node and int(os.environ["RANK"]):
-        return {}
+        return {}, None
     import tensorflow as tf
 
     name = "MirroredStrategy" if one_node else "MultiWorkerMirroredStrategy"
@@ -49,23 +52,22 @@ def _with_tensorflow(_: bool) -> dict[str, Any]:
     ranks = strategy.experimental_distribute_values_from_function(
         lambda replica: tf.constant([float(replica.replica_id_in_sync_group)])
     )
-    return {
-        "versions": {"tensorflow": tf.__version__},
-        "over": name,
-        "sum": float(strategy.reduce("sum", ones, axis=None)[0]),
-        "mean": float(strategy.reduce("mean", ranks, axis=None)[0]),
-        "gather": strategy.gather(ranks, axis=0).numpy().tolist(),
-    }
+    return {"tensorflow": tf.__version__}, Collectives(
+        over=name,
+        sum=float(strategy.reduce("sum", ones, axis=None)[0]),
+        mean=float(strategy.reduce("mean", ranks, axis=None)[0]),
+        gather=strategy.gather(ranks, axis=0).numpy().tolist(),
+    )
 
 
 def main(wanted: str = "torch") -> None:
     plan = current_session().plan
     provers = {"torch": _with_torch, "tensorflow": _with_tensorflow}
     present = [name for name in (wanted, *provers) if importlib.util.find_spec(name)]
-    found = provers[present[0]](plan.gpu) if present else {}
-    found["versions"] = {"Python": platform.python_version(), **found.get("versions", {})}
-    found["node"] = os.environ.get("SLURMD_NODENAME") or platform.node()
-    write_whole(plan.files.message("proof", os.environ["RANK"]), json.dumps(found))
+    versions, collectives = provers[present[0]](plan.gpu) if present else ({}, None)
+    node = os.environ.get("SLURMD_NODENAME") or platform.node()
+    proof = Proof(node, {"Python": platform.python_version(), **versions}, collectives)
+    write_whole(plan.files.message("proof", os.environ["RANK"]), json.dumps(asdict(proof)))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from instep.records.messages import Heartbeat, ProcessExit, RankEnd
+from instep.records.messages import Collectives, Heartbeat, ProcessExit, Proof, RankEnd
 from instep.records.trace import RankTrace, read_rank
 
 
@@ -123,6 +123,12 @@ class TrainingFolder:
 
     def exits(self) -> dict[int, ProcessExit]:
         return {process: ProcessExit(**fields) for process, fields in self.messages("exit").items()}
+
+    def proofs(self) -> dict[int, Proof]:
+        return {
+            rank: Proof(**{**fields, "collectives": fields["collectives"] and Collectives(**fields["collectives"])})
+            for rank, fields in self.messages("proof").items()
+        }
 
     def data(self, kind: str, rank: int, number: int) -> Path:
         """What a rank keeps for the reference to replay: a pass's indices, a batch's samples, its random draws."""

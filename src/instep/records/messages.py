@@ -34,3 +34,22 @@ class ProcessExit:
 
     code: int  # negative for a signal
     time: float  # wall clock
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """What one rank got from them."""
+
+    over: str  # the back end or strategy
+    sum: float  # of ones
+    mean: float  # of the ranks
+    gather: list[float]  # of the ranks
+
+
+@dataclass(frozen=True)
+class Proof:
+    """From a rank of the preflight."""
+
+    node: str
+    versions: dict[str, str]
+    collectives: Collectives | None = None  # None without a framework, or where one process holds all replicas
