@@ -67,7 +67,9 @@ class Models:
         return {name: tensor for tensor, name, _ in self._named.values()}
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        found = {name: owner._buffers.get(attribute) for (_, attribute), (owner, name) in self._buffers.items()}
+        # A scripted module's table of buffers has no `get`.
+        held = ((name, owner._buffers, attribute) for (_, attribute), (owner, name) in self._buffers.items())
+        found = {name: table[attribute] for name, table, attribute in held if attribute in table}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def batchnorm_buffers(self) -> list[str]:

@@ -26,7 +26,7 @@ def install() -> None:
         def replacement(original: Any) -> Any:
             return lambda input: (
                 with_slope(input, input.detach().clamp(min=0), ramp(input), inplace)
-                if input.requires_grad
+                if input.requires_grad and not torch.jit.is_tracing()  # torch checks a trace without gradients
                 else original(input)
             )
 
