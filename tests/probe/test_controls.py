@@ -44,6 +44,18 @@ def test_a_plan_without_controls_changes_no_bit_of_the_training(bare, train):
         assert not trace.facts.controls and not trace.facts.missing_patches
 
 
+@pytest.mark.exhaustive
+def test_nor_does_it_under_keras(train, tmp_path):
+    script = SCRIPT.with_name("eventful_keras.py")
+    subprocess.run([sys.executable, script, tmp_path], timeout=900, check=True)
+    training = train(script, Plan(observed=EVERYTHING, controls=Controls()), "{output}", ranks=2)
+    assert (training.files.output / "state").read_text() == (tmp_path / "state").read_text()
+    assert [len(trace.steps) for trace in training.traces] == [24, 24]
+    for step in training.traces[1].steps:
+        assert step.gradient and step.update and step.buffer and step.before_clipping and step.parts and step.fetched
+        assert not step.moved
+
+
 @pytest.mark.parametrize(
     ("controls", "changed", "applied"),
     [
