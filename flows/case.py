@@ -1,4 +1,4 @@
-"""One case's chain of tasks."""
+"""One case's chain of tasks. It is a task itself, so that Prefect's graph shows them as one group."""
 
 from instep.cases.attempts import Attempts
 from instep.cases.outcomes import Outcome
@@ -14,11 +14,13 @@ from instep.tasks.assertions import (
     assert_steps,
 )
 from instep.tasks.collect import collect
+from instep.tasks.declare import task
 from instep.tasks.progress import say
 from instep.tasks.provision import preflight, provision
 from instep.tasks.train import repeat, train_candidate, train_reference
 
 
+@task("{case.name}")
 def validate_case(run: Run, case: Case) -> Outcome:
     """Gives each of the case's checks a verdict. Only cancelling raises."""
     attempts = Attempts(run, case, say)

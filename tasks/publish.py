@@ -112,7 +112,7 @@ def publish_run(run: Run) -> Result:
     run.about["flow_run"] = flow_run.id
     trends: list[CheckResult] = []
     with harmless(run, "publish verdicts"):
-        publish_verdicts(run.result())
+        publish_verdicts(run.result(), wait_for=list(run.outcomes.values()))
     with harmless(run, "publish trends"):
         trends = publish_trends(run)
     with harmless(run, "publish report"):

@@ -67,9 +67,9 @@ def test_every_training_is_a_task_run_and_edges_join_a_cases_tasks(tmp_path, ins
     assert "pair: provision devices" in before["pair: train candidate"]
     assert "pair: train candidate" in before["pair: train reference"]
     assert {"pair: train candidate", "pair: train reference", "pair: repeat"} <= before["pair: collect histories"]
-    assert "pair: collect histories" in before["pair: check parity"] & before["pair: check accuracy"]
-    assert {"pair: check parity", "pair: check accuracy"} <= before["pair: publish"]
-    assert all(earlier.startswith("pair:") for name in before if name.startswith("pair:") for earlier in before[name])
+    assert before["pair: check parity"] == before["pair: check accuracy"] == {"pair", "pair: collect histories"}
+    assert states["pair"] == "Fail" and "pair" in before["pair: publish"]
+    assert all(earlier.startswith("pair") for name in before if name.startswith("pair:") for earlier in before[name])
 
 
 @pytest.mark.slow
