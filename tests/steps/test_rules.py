@@ -92,6 +92,11 @@ def test_allowing_a_cause_does_not_excuse_its_symptom():
     assert [one.cause for one in diagnosis.faults] == ["schedule-differs"]
 
 
+def test_an_allowed_figure_still_comes_before_a_running_one():
+    pair = Pair.healthy(logs("loss", 0.5, 0.7, 0.6), logs("val_loss", 0.5, 0.5, 0.6))
+    assert [one.metric for one in pair.diagnosis(allow=["metric-differs"]).notes] == ["val_loss", "loss"]
+
+
 def test_allowing_another_start_is_no_pass():
     diagnosis = Pair.healthy(shown.OTHER_START).diagnosis(allow=["start-differs"])
     assert [one.reason for one in diagnosis.undecided] == ["weights-parted"]

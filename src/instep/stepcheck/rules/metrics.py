@@ -43,7 +43,7 @@ class ReducedWrongly(FigureDiffers):
 
 def find(table: Table) -> Iterator[Evidence]:
     by_kind: dict[type[FigureDiffers], list[FigureGap]] = {}
-    for gap in table.figures.gaps.values():
+    for gap in sorted(table.figures.gaps.values(), key=lambda gap: not gap.of_evaluation):  # the graver first
         by_kind.setdefault(_kind(gap), []).append(gap)
     for kind, (first, *rest) in by_kind.items():
         yield kind(
