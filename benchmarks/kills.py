@@ -125,6 +125,7 @@ with tempfile.TemporaryDirectory() as scratch:
     for name, text in {"train.py": SCRIPT, "suite.yaml": SUITE, "checkpoint": "mine"}.items():
         (folder / name).write_text(text)
     while kills.total() < options.kills:
+        print(f"{kills.total()} kills so far", end="\r", file=sys.stderr, flush=True)
         command, victim, word = victims[kills.total() % len(victims)]
         kills[f"{command}: {victim}"] += kill_once(folder, command, word, chance)
         wait_until(lambda: not belonging_to(folder), 40)

@@ -101,6 +101,18 @@ def test_neither_a_training_nor_the_server_outlives_instep(tmp_path, number):
     until(lambda: gone(descendants), 60)
 
 
+@pytest.mark.slow
+def test_a_run_ends_at_once_with_its_server(tmp_path):
+    path = write_suite(tmp_path, quick("stuck", "hang", tmp_path))
+    with subprocess.Popen([*INSTEP, "run", path], stderr=subprocess.PIPE, text=True) as instep:
+        until(lambda: len(processes_with(tmp_path)) == 2 or instep.poll() is not None)
+        descendants = psutil.Process(instep.pid).children(recursive=True)
+        next(each for each in descendants if each.cmdline()[-1].endswith("lifeline.py")).kill()
+        assert "Prefect's server stopped" in instep.communicate(timeout=120)[1]
+    assert instep.returncode == 4
+    until(lambda: gone(descendants), 60)
+
+
 @pytest.mark.exhaustive
 def test_init_writes_a_suite_that_passes(tmp_path):
     write_suite(tmp_path).unlink()

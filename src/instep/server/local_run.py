@@ -3,7 +3,10 @@
 import logging
 import os
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from uuid import UUID
 
 # Prefect's own lines still reach its server. It reads this as it is imported.
@@ -17,8 +20,8 @@ from prefect.logging.handlers import APILogWorker
 
 from instep.errors import InputError, MachineError
 from instep.flows.validate import NotPassed, validate
-from instep.records.results import Result
-from instep.server.services import connected
+from instep.records.results import Result, Verdict
+from instep.server.services import Service, connected
 from instep.tasks.progress import PROGRESS
 from instep.tasks.publish import LAST_TASK
 
@@ -28,7 +31,7 @@ _PAGE = 200
 
 def run_here(suite: str, cases: list[str]) -> Result:
     PROGRESS.addHandler(logging.StreamHandler(sys.stderr))
-    with connected() as server:
+    with connected() as server, _ended_with(server):
         try:
             state = validate(suite, cases or None, return_state=True)
         except Exception as error:
@@ -42,6 +45,28 @@ def run_here(suite: str, cases: list[str]) -> Result:
     if isinstance(ending, Result | NotPassed):
         return ending if isinstance(ending, Result) else ending.result
     raise ending if isinstance(ending, InputError) else MachineError(f"The flow broke. {state.message}")
+
+
+@contextmanager
+def _ended_with(server: Service | None) -> Iterator[None]:
+    """Without its server, Prefect retries each call for a minute, with the password, whoever has the port."""
+    over = threading.Event()
+
+    def watch(server: Service) -> None:
+        try:
+            while not over.wait(0.2):
+                server.verify()
+        except MachineError as error:
+            print(f"instep: {error}", file=sys.stderr, flush=True)
+            server.process.stop()
+            os._exit(Verdict.ERROR.exit_code)  # the trainings end with this process, and finished cases are stored
+
+    if server:
+        threading.Thread(target=watch, args=(server,), daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
 
 
 def _await_task_runs(flow_run: UUID) -> None:
