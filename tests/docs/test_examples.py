@@ -2,15 +2,19 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 
+from instep.gates.histories import Histories
 from instep.suite.load import load_suite
 from instep.suite.models import SuiteFile
 
@@ -18,8 +22,11 @@ ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
-def blocks(page, language):
-    found = re.findall(rf"^( *)```{language}\n(.*?)^\1```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, language, section=None):
+    text = PAGES[page].read_text()
+    if section:
+        text = text.split(f"\n## {section}\n")[1].partition("\n## ")[0]
+    found = re.findall(rf"^( *)```{language}\n(.*?)^\1```", text, re.DOTALL | re.MULTILINE)
     return [textwrap.dedent(text) for _, text in found]
 
 
@@ -49,8 +56,32 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert target.is_file()
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if f"](docs/{page}.md) |" not in PAGES["README"].read_text()] == ["README"]
+
+
+def test_the_architecture_names_the_contracts_layers_and_files_that_exist():
+    page = PAGES["architecture"].read_text()
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    [layers] = [contract["layers"] for contract in contracts if contract.get("containers") == ["instep"]]
+    assert [row.replace("`, `", " | ") for row in re.findall(r"^\| `(.*?)` \|", page, re.MULTILINE)] == layers
+    files = [str(path) for folder in ("src", "flows", "tasks", "tests") for path in (ROOT / folder).rglob("*.py")]
+    absent = {name for name in re.findall(r"`([\w/]+\.py)`", page) if not any(f.endswith(f"/{name}") for f in files)}
+    assert absent <= set(re.findall(r"^Write `(.*?)`", page, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("losses", "verdict"), [([2, 0.4], "pass"), ([0.4, 0.6], "fail"), ([], "inconclusive")])
+def test_the_example_of_a_gate_judges(losses, verdict):
+    Path("final_loss.py").write_text(blocks("architecture", "python", "Adding a gate")[0])
+    gate = runpy.run_path("final_loss.py")["FINAL_LOSS"]
+    frame = pd.DataFrame({"value": losses}).assign(run="candidate", metric="loss")
+    histories = Histories(runs=None, frame=frame, seeds={}, unread={})
+    assert gate.judge(histories, gate.options(max=0.5)).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -72,21 +103,24 @@ def test_a_suite_or_a_part_of_one_loads(text):
 
 
 @pytest.mark.parametrize(
-    ("page", "prints"),
-    [("histories", "val_accuracy"), pytest.param("library", "{'encoder/loss': 0.5}", marks=pytest.mark.slow)],
+    ("page", "section", "prints"),
+    [
+        ("histories", None, "val_accuracy"),
+        pytest.param("python", "In a training script", "{'encoder/loss': 0.5}", marks=pytest.mark.slow),
+    ],
 )
-def test_python_runs(page, prints):
+def test_python_runs(page, section, prints):
     for command in commands(page):
         if command.startswith("printf"):
             run(command, shell=True)
-    done = run([sys.executable, "-c", "\n".join(blocks(page, "python"))])
+    done = run([sys.executable, "-c", "\n".join(blocks(page, "python", section))])
     assert done.returncode == 0, done.stderr
     assert prints in done.stdout
 
 
 @pytest.mark.slow
 def test_the_tests_pass():
-    Path("test_manual.py").write_text("\n".join(blocks("pytest", "python")))
+    Path("test_manual.py").write_text("\n".join(blocks("python", "python", "In pytest")))
     assert "4 passed" in run([sys.executable, "-m", "pytest", "test_manual.py"]).stdout
 
 
@@ -94,7 +128,7 @@ def test_the_tests_pass():
     "page",
     [
         "histories",
-        *(pytest.param(page, marks=pytest.mark.slow) for page in ("check", "no-gpu")),
+        pytest.param("check", marks=pytest.mark.slow),
         *(pytest.param(page, marks=pytest.mark.exhaustive) for page in ("README", "suites", "operations", "baselines")),
     ],
 )

@@ -15,7 +15,7 @@ from instep.stepcheck.comparison import apply_rules
 from instep.stepcheck.evidence import Reading, Rule, at
 from instep.stepcheck.rules.registry import RULES, causes, check_allowed
 
-MANUAL = Path(__file__).parents[2] / "docs/causes.md"
+DOCS = Path(__file__).parents[2] / "docs"
 each_example = pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.kind.__name__)
 
 
@@ -29,7 +29,7 @@ def test_every_rule_has_an_example_of_each_kind_of_its_evidence():
 
 
 def test_the_manual_explains_every_cause():
-    page = MANUAL.read_text()
+    page = (DOCS / "causes.md").read_text()
     assert [cause for cause in causes() if f"`{cause}`" not in page] == []
 
 
@@ -146,7 +146,7 @@ def find_reversed(table):
 def toys(tmp_path):
     """Registers the file that the manual shows, and a reading of a gap."""
     file = tmp_path / "loss_too_large.py"
-    file.write_text(MANUAL.read_text().partition("```python\n")[2].partition("```")[0])
+    file.write_text((DOCS / "architecture.md").read_text().partition("```python\n")[2].partition("```")[0])
     RULES[:0] = [runpy.run_path(str(file))["RULE"], Rule(find_reversed, (Reversed,))]
     yield
     del RULES[:2]

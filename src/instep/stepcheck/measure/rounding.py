@@ -1,4 +1,4 @@
-"""How large a gap rounding can explain. docs/method.md has the measurements behind these numbers."""
+"""How large a gap rounding can explain. docs/measurements.md has the gaps of healthy runs."""
 
 from dataclasses import dataclass, field
 
