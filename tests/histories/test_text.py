@@ -30,4 +30,4 @@ def test_histories_and_suites_from_windows(tmp_path, encoding):
     (tmp_path / "train.py").touch()
     suite = "cases: [{script: train.py, args: [café], checks: [steps]}]\r\n"
     (tmp_path / "suite.yaml").write_bytes(suite.encode(encoding))
-    assert "café" in repr(load_suite(tmp_path / "suite.yaml").cases)
+    assert load_suite(tmp_path / "suite.yaml").cases[0].candidate.args == ("café",)
