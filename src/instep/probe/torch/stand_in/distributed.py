@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
@@ -38,6 +39,41 @@ def _flat(original: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 1 and args[0].dim() != args[1].dim() and not torch.compiler.is_compiling():
         args = (args[0].view(-1), args[1].reshape(-1), *args[2:])
     return original(*args, **kwargs)
+
+
+def _premultiplied(position: int, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """gloo lacks the sum that multiplies its input first, by which FSDP2 sets its own divisor."""
+    op = kwargs.get("op")
+    if torch.compiler.is_compiling() or op is None or op != dist.ReduceOp.PREMUL_SUM:
+        return original(*args, **kwargs)
+    given = inspect.signature(original).bind(*args, **{**kwargs, "op": dist.ReduceOp.SUM}).arguments
+    name, factor = list(given)[position], op.__getstate__()[1]
+    given[name] = given[name] * factor if position else given[name].mul_(factor)
+    return original(**given)
+
+
+class _Done:
+    """The handle of a collective that has ended."""
+
+    def __init__(self, result: Any) -> None:
+        self._future = torch.futures.Future()
+        self._future.set_result([result])
+
+    def wait(self, timeout: Any = None) -> bool:
+        return True
+
+    is_completed = wait
+
+    def get_future(self) -> Any:
+        return self._future
+
+
+def _with_a_future(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """gloo's reduce-scatter has none."""
+    if not kwargs.get("async_op") or torch.compiler.is_compiling():
+        return original(*args, **kwargs)
+    original(*args, **{**kwargs, "async_op": False})
+    return _Done(args[0] if args else kwargs["output"])
 
 
 def _ddp(
@@ -104,6 +140,10 @@ def install() -> None:
     wrap(dist, "barrier", _barrier)
     for name in ("all_gather_into_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single"):
         wrap(dist, name, _flat)
+    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
+        wrap(dist, name, functools.partial(_premultiplied, 1))
+        wrap(dist, name, _with_a_future)
+    wrap(dist, "all_reduce", functools.partial(_premultiplied, 0))
     answer(dist, "is_nccl_available", lambda: True)
     wrap(nn.parallel.DistributedDataParallel, "__init__", _ddp)
     nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None  # all it does is refuse
