@@ -25,8 +25,7 @@ class Case:
     def id(self):
         return f"{self.command} x{self.ranks}"
 
-    @property
-    def words(self):
+    def words(self, folder):
         script, *args = self.command.split()
         return [SCRIPTS / script, *args]
 
@@ -34,9 +33,10 @@ class Case:
         """The result JSON of `instep check`, with what it printed under "printed"."""
         options = ["--cpu", f"--ranks={self.ranks}", "--timeout=900", f"--json={folder / 'result.json'}"]
         options += [f"--steps={self.steps}"] * bool(self.steps)
+        words = self.words(folder)
         done = subprocess.run(
-            [sys.executable, "-m", "instep", "check", *options, *self.words],
-            cwd=self.words[0].parent,
+            [sys.executable, "-m", "instep", "check", *options, *words],
+            cwd=words[0].parent,
             env=os.environ | {"INSTEP_HOME": str(folder / "home")},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -123,6 +123,8 @@ CASES = [
     healthy("no_loader.py random"),
     healthy("no_loader.py literal"),
     healthy("no_loader.py numpy"),
+    healthy("no_loader.py fixed", always=True),
+    healthy("generative.py random-slopes"),
     healthy("no_loader.py accumulated", ranks=3),
     healthy("own_data.py stream"),
     healthy("own_data.py stream-in-blocks"),
@@ -132,7 +134,7 @@ CASES = [
     healthy("own_data.py sliced"),
     healthy("own_data.py split-up"),
     healthy("own_data.py sliced split-up"),
-    healthy("own_data.py oddly-named"),
+    healthy("own_data.py oddly-named", "gradient-scale"),
     healthy("generative.py vae"),
     healthy("generative.py vae same-seed", "same-randomness"),
     healthy("generative.py gan"),
@@ -164,7 +166,9 @@ CASES = [
     faulty("own_data.py stream-sharded-twice", "samples-missing", "data", 0),
     faulty("with_accelerate.py sharded-twice", "samples-missing", "data", 0, always=True),
     faulty("classifier.py --fault no-set-epoch", "same-order-every-epoch", "data", 8),
-    faulty("classifier.py --samples 1000000 --fault no-set-epoch", "same-order-every-epoch", "data", 10),
+    faulty(
+        "classifier.py --samples 1000000 --fault no-set-epoch", "same-order-every-epoch", "data", 31250, always=True
+    ),
     faulty("generative.py local-negatives", "loss-differs", "loss", 0),
     faulty("classifier.py --fault penalty-per-rank", "loss-differs", "loss", 0),
     faulty("classifier.py --model dropout --fault eval-mode-on-rank-0", "loss-differs", "loss", 8),
@@ -203,21 +207,20 @@ CASES = [
     faulty("classifier.py --fault running-centre", "buffer-differs", "buffer", 0),
     faulty("evaluated.py not-reduced 20", "metric-not-reduced", "metric", 5),
     faulty("evaluated.py reduced-and-ignored 20", "metric-not-reduced", "metric", 5),
-    faulty("with_lightning.py local", "metric-not-reduced", "metric", 10, always=True),
+    faulty("with_lightning.py local", "metric-not-reduced", "metric", 62, always=True),
     faulty("evaluated.py sampler 21", "metric-differs", "metric", 5),
     faulty("evaluated.py sampler 601", "metric-differs", "metric", 5),
-    faulty("with_accelerate.py padding-counted", "metric-differs", "metric", 5),
+    faulty("with_accelerate.py padding-counted", "metric-differs", "metric", 31),
     faulty("classifier.py --fault stop-on-rank-0", "ranks-diverge", "control", 8),
     faulty("classifier.py --fault barrier-on-rank-1", "ranks-diverge", "control", 8),
-    faulty("classifier.py --samples 993 --fault uneven-shards --epochs 2", "ranks-diverge", "control", 22),
+    faulty("classifier.py --samples 993 --fault uneven-shards --epochs 2", "ranks-diverge", "control", 31),
     faulty("classifier.py --fault nan", "not-finite", "loss", 3),
     faulty(
         "classifier.py --fault bypass times-world scheduler-per-rank no-set-epoch",
         *("gradients-not-synced", "gradient", 0, "gradient-scale", "gradient", 0),
         *("schedule-differs", "lr", 1, "same-order-every-epoch", "data", 8),
     ),
-    undecided("no_loader.py fixed", "data-differs"),
-    undecided("generative.py random-slopes", "data-differs"),
+    undecided("no_loader.py unrepeatable", "data-differs"),
     undecided("classifier.py --fault zero-loss", "nothing-learned"),
     undecided("classifier.py --epochs 0", "nothing-learned"),
     undecided("classifier.py --optimizer lbfgs", "unsupported"),

@@ -12,8 +12,7 @@ SCRIPT = Path(__file__).parents[1] / "keras" / "scripts" / "train.py"
 class KerasCase(Case):
     says: str = ""  # a part of a message or hint
 
-    @property
-    def words(self):
+    def words(self, folder):
         return [SCRIPT, *self.command.split()]
 
     def mistakes(self, result):

@@ -7,7 +7,7 @@ from instep.probe.recorder import Recorder
 from instep.records.facts import Applied, Facts
 from instep.records.folders import TrainingFolder
 from instep.records.plan import Plan
-from instep.records.reference import CandidateLoader, CandidatePass, ReferencePlan
+from instep.records.reference import CandidateLoader, CandidatePass, ReferencePlan, WholeBatches
 from instep.records.trace import Fact, Header
 
 
@@ -19,8 +19,14 @@ def test_a_plan_survives_its_file(tmp_path):
 
 
 def test_a_reference_plan_survives_its_file():
-    one = CandidatePass(True, True, [(0, 1), (1, 2)], 1, 2, 10, 4, 64, None, [0, 1])
-    plan = ReferencePlan(enlarge=(4, 8), loaders=[CandidateLoader("a.0", "a", 64, True, 4, [one])], inputs=[[[[7]]]])
+    one = CandidatePass(True, True, [(0, 1), (1, 2)], 1, 2, 10, 4, 64, None, [0, 1], 0, 1)
+    plan = ReferencePlan(
+        option=("-b", 8),
+        tapes=[(1, 0)],
+        whole_batches=[WholeBatches(0, 3, True, 0, 1)],
+        loaders=[CandidateLoader("a.0", "a", 64, True, 4, [one])],
+        inputs=[[[[7]]]],
+    )
     assert ReferencePlan.from_json(plan.to_json()) == plan
 
 

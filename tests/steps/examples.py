@@ -15,16 +15,18 @@ from steps.made_up import (
     logs,
     mean_gradient,
     own_gradient,
+    replayed,
     sketches,
     steps,
     times,
     together,
     traces,
+    vector,
     weighted,
 )
 
 from instep.records.facts import Applied
-from instep.records.trace import PLATEAU
+from instep.records.trace import PLATEAU, SCHEDULE_STEPS, End, Schedule, Used
 from instep.stepcheck.rules import (
     buffers,
     clipping,
@@ -36,6 +38,7 @@ from instep.stepcheck.rules import (
     other_samples,
     pipelines,
     randomness,
+    replay,
     scale,
     schedule,
     sharding,
@@ -75,6 +78,16 @@ def clipped(before, after):
     )
 
 
+def cosine(length, on):
+    rates = [0.05 + 0.05 * math.cos(math.pi * step / length) for step in SCHEDULE_STEPS]
+    return traces(on, schedules=[Schedule(rates)])
+
+
+def calls_average(*glances):
+    """Each rank's glances at its weight, first and now, or None where it is unchanged."""
+    return traces(RANKS, used=lambda rank, _: [Used("ema", 3, {"ema.weight": glances[rank]} if glances[rank] else {})])
+
+
 def weights(name, on=ALL):
     """A further tensor that is never trained."""
     shapes = steps(on, [0], shapes=lambda rank, step: step.shapes | {name: [4]})
@@ -97,6 +110,12 @@ BATCHNORM = facts(ALL, batchnorm=True, batchnorm_buffers=("centre",))
 NO_SAMPLE = together(KERAS, BATCHNORM, steps([1], [3], samples=0))
 SYNCHRONIZED = together(KERAS, facts(synchronized_buffers=("centre",)))
 SAME_BATCHES = steps(ALL, fetched=lambda rank, step: [step.step, 50 + step.step])
+RUNNING_LOSS = logs("loss", 2.0, 2.2, 2.1, evaluated=False)
+OTHERWISE = lambda name, sketch: sketch + 0.1 * vector("error", name) * (name == "head")  # noqa: E731
+HALVED = lambda name, sketch: sketch / 2  # noqa: E731
+ENDS_AFTER_A_STEP = traces(
+    RANKS, steps=lambda rank, trace: trace.steps[:1], passes=lambda rank, trace: trace.passes[:1]
+)
 FIRST_HEAD = "First: head, gap 1e-1; rounding explains up to"
 FIRST_AT_THE_START = "First: head, gap 9e-2; rounding explains up to"
 
@@ -166,6 +185,13 @@ EXAMPLES = [
         clipped(0.5, 0.5),
         0,
         "Each rank clips the same gradient by another factor.",
+    ),
+    Example(
+        unsynced.ScaledApart,
+        together(times("gradient", 0.5, on=[0]), times("gradient", 1.5, on=[1])),
+        times("gradient", 1.0000001, on=[1]),
+        0,
+        "The ranks step with multiples of one gradient: 1, 3 times rank 0's.",
     ),
     Example(
         dropout.DropoutDiffers,
@@ -242,11 +268,56 @@ EXAMPLES = [
         "The gradients differ, but the sides could not be given the same random numbers in train.py:7.",
     ),
     Example(
+        unexplained.JoinedByRows,
+        together(NOISY, epochs(whole_batches=True), facts(ALONE, enlarged=2.0)),
+        together(ROUNDED, epochs(whole_batches=True), facts(ALONE, enlarged=2.0)),
+        0,
+        "The gradients differ, but the data set makes its own batches, which may not join row by row.",
+    ),
+    Example(
         unexplained.TooCoarse,
         together(NOISY, facts(low_precision="bfloat16")),
         together(ROUNDED, facts(low_precision="bfloat16")),
         0,
-        "The gradients differ, but the weights are bfloat16, whose rounding can explain that.",
+        "The gradients differ, but the script only runs in half precision, whose rounding can explain that.",
+    ),
+    Example(
+        replay.ComputedOtherwise,
+        replayed(OTHERWISE),
+        replayed(OTHERWISE, likeness="loose"),  # the script made other data, so it may have made other numbers too
+        0,
+        "From the same weights, data and draws, rank 0's gradient is not one process's in 1 of 2 tensors.\n"
+        "First: head, gap 1e-1; rounding explains up to 1e-4.",
+    ),
+    Example(
+        replay.NoMean,
+        together(replayed(), disturbed("gradient", 0.01, on=ALL, names=["head"])),
+        together(replayed(), disturbed("gradient", 0.01, on=ALL, names=["head"]), facts(half_reduction=True)),
+        0,
+        "The ranks step with something other than the mean of their own gradients in 1 of 2 tensors.\n"
+        "First: head, gap 1e-2; rounding explains up to 1e-4.",
+    ),
+    Example(
+        replay.ScaledOnTheWay,
+        together(replayed(HALVED, likeness="unlike"), steps(collectives=1)),
+        together(replayed(lambda name, sketch: sketch * 0.8, likeness="unlike"), steps(collectives=1)),  # its share
+        0,
+        "Every gradient is 2.000 times what one process gets from the same data: the rank count.",
+    ),
+    Example(
+        replay.NoMean,
+        together(replayed(), disturbed("gradient", 0.01, on=ALL, at=[0, 2], names=["head"])),
+        together(replayed(), disturbed("gradient", 0.01, on=ALL, at=[0], names=["head"])),  # clipped by hand, once
+        0,
+        "The ranks step with something other than the mean of their own gradients in 1 of 2 tensors.\n"
+        "First: head, gap 1e-2; rounding explains up to 1e-4.",
+    ),
+    Example(
+        replay.ScaledOnTheWay,
+        replayed(HALVED, likeness="loose"),
+        together(replayed(HALVED, replaced=True), steps(collectives=1)),  # as if it was given counts over all ranks
+        0,
+        "Every gradient is 2.000 times what one process gets from the same data: the rank count.",
     ),
     Example(
         schedule.ScheduleApart,
@@ -268,6 +339,20 @@ EXAMPLES = [
         together(steps(lr=[0.05]), times("update", 0.5)),
         1,
         "The learning rate is 0.05, and the reference's 0.1.",
+    ),
+    Example(
+        schedule.ScheduleDiffers,
+        together(cosine(2000, RANKS), cosine(1000, ALONE)),
+        together(cosine(1010, RANKS), cosine(1000, ALONE)),
+        90,
+        "The learning rate is 0.0995012, and the reference's 0.0980147.",
+    ),
+    Example(
+        schedule.RateDiffers,
+        together(steps(lr=[0.4]), times("update", 4)),
+        together(steps(lr=[0.1 * 2**0.5]), times("update", 2**0.5)),
+        0,
+        "The learning rate is 4 times the reference's throughout.",
     ),
     Example(
         schedule.RateScaled,
@@ -306,6 +391,28 @@ EXAMPLES = [
         "After the optimizer's step, the script changes head otherwise than the reference does.",
     ),
     Example(
+        updates.UpdatesApart,
+        together(times("update", 1.5, on=[1]), facts(low_precision="bfloat16")),
+        together(times("update", 1.5), facts(low_precision="bfloat16")),
+        0,
+        "From the same gradient the ranks make different updates in 2 of 2 tensors.\n"
+        "First: body, gap 5e-1; rounding explains up to 2e-3.",
+    ),
+    Example(
+        updates.ChangedApart,
+        calls_average([1, 2], None),
+        calls_average([1, 2], [1, 2]),
+        2,
+        "Several ranks compute with ema, but rank 1 never updates it.\nFirst: ema.weight.",
+    ),
+    Example(
+        updates.ChangedApart,
+        calls_average([1, 2], [1, 3]),
+        calls_average([1, 2], [5, 3]),  # copied before DDP's broadcast
+        2,
+        "No optimizer holds ema, and each rank changes it in its own way.\nFirst: ema.weight.",
+    ),
+    Example(
         buffers.BuffersDiffer,
         OTHER_BUFFER,
         together(OTHER_BUFFER, BATCHNORM),
@@ -332,6 +439,13 @@ EXAMPLES = [
         sharding.NotSharded,
         SAME_BATCHES,
         steps(ALL, fetched=[], inputs=[[1, 2]], loss=lambda rank, _: (1.0, 3.0, 2.0)[rank]),  # one graph, split loss
+        0,
+        "Every rank reads the same samples, so 2 ranks do the work of one.",
+    ),
+    Example(
+        sharding.NotSharded,
+        together(SAME_BATCHES, steps(collectives=1)),  # as with noise, and a count over all ranks
+        together(SAME_BATCHES, steps(collectives=1), facts(samples_choices=True)),  # completions of one prompt
         0,
         "Every rank reads the same samples, so 2 ranks do the work of one.",
     ),
@@ -392,6 +506,13 @@ EXAMPLES = [
         "An epoch covers 24 samples over all ranks, where the reference's has 48.",
     ),
     Example(
+        missing_samples.EndsEarly,
+        ENDS_AFTER_A_STEP,
+        together(ENDS_AFTER_A_STEP, traces(RANKS, end=End("budget", 0.0))),
+        1,
+        "The training ends after 24 samples, where the reference goes on to 96.",
+    ),
+    Example(
         pipelines.PipelinesOverlap,
         together(KERAS, reads(lambda rank, epoch: range(10 * rank + epoch, 10 * rank + epoch + 24))),
         together(KERAS, reads(lambda rank, epoch: [epoch, 2, 3] * (8 if rank < 2 else 16), on=ALL)),  # twins
@@ -416,10 +537,10 @@ EXAMPLES = [
     ),
     Example(
         metrics.RunningFigure,
-        logs("train_loss", 0.5, 0.7, 0.6),
-        logs("train_seconds", 0.5, 0.7, 0.6),
+        logs("cost", 2.0, 2.2, 2.1, source="wandb"),
+        logs("loss", 0.5, 0.7, 0.6, source="wandb"),  # whatever its name, it is none of the steps' losses
         3,
-        "train_loss is logged as 0.5, and by the reference as 0.6.\nIt covers one rank's samples.",
+        "cost is logged as 2, and by the reference as 2.1.\nIt covers one rank's samples.",
     ),
     Example(
         metrics.ReducedWrongly,

@@ -11,6 +11,7 @@ from instep.records.trace import BUCKETS, End, Header, Logged, Pass, RankTrace, 
 from instep.render.steps.result import as_result
 from instep.stepcheck.comparison import apply_rules
 from instep.stepcheck.diagnosis import diagnose
+from instep.stepcheck.measure.replay import compare_replay
 from instep.stepcheck.measure.samples import count_samples
 from instep.stepcheck.measure.walk import measure
 from instep.stepcheck.sides import Side, unpack, whole_model
@@ -61,6 +62,7 @@ class Pair:
 
     ranks: list[RankTrace]
     reference: RankTrace
+    replay: RankTrace | None = None
 
     @classmethod
     def healthy(cls, *changes):
@@ -82,7 +84,8 @@ class Pair:
 
     def table(self, earlier=None):
         sides = self.sides()
-        return measure(*sides, count_samples(*sides), earlier)
+        table = measure(*sides, count_samples(*sides), earlier)
+        return replace(table, replay=self.replay and compare_replay(sides[0], Side([self.replay])))
 
     def diagnosis(self, *, strict=False, allow=()):
         return diagnose(CANDIDATE, REFERENCE, apply_rules(self.table()), strict=strict, allow=allow)
@@ -166,8 +169,26 @@ def backward_passes(on=RANKS):
     return steps(on, parts=parts)
 
 
+def replayed(own=lambda name, sketch: sketch, **values):
+    """Adds the ranks' own gradients, and one process that takes a rank a step. `own` changes what that computes."""
+
+    def change(pair):
+        pair.replay = _trace(0, 2)
+        for step in pair.replay.steps:
+            for rank, trace in enumerate(pair.ranks):
+                trace.steps[step.step].own = {name: pack(own_gradient(name, step.step, rank)) for name in TENSORS}
+            step.own = step.gradient = {n: pack(own(n, own_gradient(n, step.step, step.step % 2))) for n in TENSORS}
+            step.fetched = pair.ranks[step.step % 2].steps[step.step].fetched
+            vars(step).update(values)
+
+    return change
+
+
 def logs(name, *values, **about):
-    """A value for each rank and the reference, or None, after each rank has evaluated its half of ten samples."""
+    """A value for each rank and the reference, or None, after each rank has evaluated its half of ten samples.
+
+    By default it is known to be the evaluation's, as Keras' figures are.
+    """
 
     def change(pair):
         for rank, (trace, value) in enumerate(zip(pair.traces, values, strict=True)):
@@ -175,6 +196,6 @@ def logs(name, *values, **about):
                 marks = list(range(100, 110))[rank::2] if rank < 2 else list(range(100, 110))
                 trace.passes.append(Pass(2, "validation", finished=True, first_step=STEPS, fingerprints=[marks]))
             if value is not None:
-                trace.logged.append(Logged(name, value, STEPS, **{"source": "wandb", **about}))
+                trace.logged.append(Logged(name, value, STEPS, **{"source": "keras", "evaluated": True, **about}))
 
     return change

@@ -175,9 +175,19 @@ def test_a_reference_of_several_ranks(check):
 
 
 @pytest.mark.slow
-def test_a_reference_that_runs_out_of_memory_says_how_to_go_on(check):
-    code, output, _ = check(small(each_step="torch.empty(2**50 * (len(x) > 8))"))
-    assert (code, "The global batch doesn't fit" in output, "--reference-ranks" in output) == (4, True, True), output
+def test_a_batch_that_no_device_holds_is_dealt_another_way(check):
+    code, output, result = check(small(each_step="torch.empty(2**50 * (len(x) > 8))"))
+    assert (code, "2 ranks against themselves" in output) == (0, True), output
+    assert "which broke on the joined batch" in result["checks"][0]["not_checked"][0]
+
+
+@pytest.mark.slow
+def test_a_script_that_asserts_what_it_has_learned_is_checked_until_then(check):
+    learned = "first = model.module.bias.detach().clone()"
+    code, output, _ = check(
+        small(before=learned, each_step="assert step < 3 or (model.module.bias - first).norm() > 0.03")
+    )
+    assert (code, "Covered: 3 steps" in output) == (0, True), output
 
 
 @pytest.mark.slow

@@ -65,15 +65,16 @@ def test_a_rule_is_silent_on_the_healthy_neighbour(example):
         # Without DDP, ranks that begin apart have other gradients anyway.
         ([shown.APART, shown.UNSYNCED], ["ranks-start-apart", "gradients-not-synced"], []),
         ([shown.APART, shown.UNSYNCED, facts(ddp=False)], ["ranks-start-apart"], []),
+        ([shown.APART, times("update", 1.5, on=[1])], ["ranks-start-apart"], []),
         # Nothing is held against a reference that has other weights, or another state in its optimizer.
         ([shown.OTHER_START, shown.NOISY, logs("val_loss", 0.5, 0.5, 0.6)], ["start-differs"], []),
         ([times("gradient", 2, at=[0]), times("update", 3, at=[2])], ["gradient-scale"], []),
         ([shown.DECAYS, times("update", 3, at=[2])], ["schedule-differs"], []),
         ([shown.SAME_BATCHES, shown.HALF_AN_EPOCH], ["not-sharded"], []),
         ([shown.HALF_AN_EPOCH, shown.DECAYS], ["samples-missing"], ["schedule-differs"]),
-        ([shown.HALF_AN_EPOCH, logs("loss", 0.5, 0.7, 0.6)], ["samples-missing"], ["metric-not-reduced"]),
-        ([shown.HALF_AN_EPOCH, logs("loss", 0.5, 0.7, 0.6), shown.KERAS], ["samples-missing"], []),
-        ([logs("loss", 0.5, 0.7, 0.6), logs("val_loss", 0.5, 0.7, 0.6)], ["metric-not-reduced"], []),
+        ([shown.HALF_AN_EPOCH, shown.RUNNING_LOSS], ["samples-missing"], ["metric-not-reduced"]),
+        ([shown.HALF_AN_EPOCH, shown.RUNNING_LOSS, shown.KERAS], ["samples-missing"], []),
+        ([shown.RUNNING_LOSS, logs("val_loss", 0.5, 0.7, 0.6)], ["metric-not-reduced"], []),
         # Faults that have nothing to do with each other are all reported, the earliest first.
         (
             [times("gradient", 2, at=[2]), shown.DECAYS, steps([1], [3], loss=math.inf)],
@@ -93,7 +94,7 @@ def test_allowing_a_cause_does_not_excuse_its_symptom():
 
 
 def test_an_allowed_figure_still_comes_before_a_running_one():
-    pair = Pair.healthy(logs("loss", 0.5, 0.7, 0.6), logs("val_loss", 0.5, 0.5, 0.6))
+    pair = Pair.healthy(shown.RUNNING_LOSS, logs("val_loss", 0.5, 0.5, 0.6))
     assert [one.metric for one in pair.diagnosis(allow=["metric-differs"]).notes] == ["val_loss", "loss"]
 
 
@@ -118,7 +119,6 @@ def test_strict_makes_a_fault_of_a_note_unless_it_is_allowed():
         (disturbed("update", at=[1]), disturbed("update", at=[2]), []),
         (disturbed("gradient", at=[1]), disturbed("update", at=[2]), ["update-differs"]),  # the first couldn't look
         (times("gradient", 1.1, at=[1]), together(), ["gradient-scale"]),  # rounding makes no exact factor
-        (logs("val_loss", 0.5, 0.5, 0.6), logs("val_loss", 0.6, 0.6, 0.6), []),
     ],
 )
 def test_a_gap_without_a_shape_counts_only_if_it_recurs(first, second, faults):

@@ -4,7 +4,21 @@ from pathlib import Path
 import pytest
 from steps import examples as shown
 from steps.examples import EXAMPLES
-from steps.made_up import ALL, CANDIDATE, Pair, epochs, facts, headers, logs, steps, times, traces
+from steps.made_up import (
+    ALL,
+    ALONE,
+    CANDIDATE,
+    Pair,
+    disturbed,
+    epochs,
+    facts,
+    headers,
+    logs,
+    replayed,
+    steps,
+    times,
+    traces,
+)
 
 from instep.records.folders import TrainingFolder
 from instep.records.setups import Devices, Training
@@ -29,6 +43,7 @@ def test_evidence_is_worded_with_its_numbers_and_a_hint(example):
         ([], "outside no_sync()"),
         ([facts(ddp=False)], "Nothing reduces the gradients"),
         ([times("gradient", 0, on=ALL, names=["body"])], "Those tensors are outside the reduction"),
+        ([times("gradient", 0, on=ALL, names=["body"]), facts(nested_backward=True)], "use_reentrant=False"),
         ([shown.KERAS], "Let the optimizer reduce the gradients"),
     ],
 )
@@ -49,10 +64,11 @@ def test_a_pass_says_what_it_covered_and_controlled():
         "train.py: 2 ranks against 1 process",
         "Covered: 4 steps, 2 tensors, 2 epochs, evaluation, logged val_loss.",
         "An error of 1e-4 in a typical tensor's gradient would have shown. The largest gap was 0.",
-        "Clipping never engaged, so it was not checked.",
+        "Not checked: clipping, which never engaged; trained weights; checkpoints.",
         "Controls: reference batch 24 = 2 x 12; epochs shortened from 10 to 2 batches.",
         "Ran on CPU processes with gloo (Xeon).",
     ]
+    assert result.unchecked == ["clipping, which never engaged", "trained weights", "checkpoints"]
     assert (result.gaps.tensors, result.gaps.ratios) == (["body", "head"], [[0] * 4] * 2)
 
 
@@ -66,6 +82,30 @@ def test_a_pass_says_what_it_covered_and_controlled():
 )
 def test_a_failure_says_what_matched_before_it(changes, matched):
     assert Pair.healthy(*changes).result().details[0] == f"Matched until then: {matched}."
+
+
+def test_the_reference_s_own_arguments_are_shown_without_their_secrets():
+    diagnosis = Pair.healthy().diagnosis()
+    other = replace(diagnosis, reference=replace(diagnosis.reference, args=("--lr", "0.1", "--api-key", "hunter22")))
+    assert "The reference's arguments: --lr 0.1 --api-key '***'" in as_result(other).details
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice"),
+    [
+        ([times("gradient", 2), steps(loss=4.0)], "DDP averages"),
+        ([times("gradient", 0.5), steps(collectives=1)], "torch.distributed.nn"),
+        ([times("gradient", 1 / 3), steps(ALL, backwards=3)], "accumulation count once"),
+        ([times("gradient", 1.3, names=["head"])], "only those tensors"),
+        ([disturbed("gradient", on=ALONE), steps(loss=2.5), replayed()], "which samples share a rank"),
+        (
+            [disturbed("gradient", on=ALONE), steps(loss=2.5), replayed(shown.OTHERWISE)],
+            "the number of ranks",
+        ),
+    ],
+)
+def test_the_advice_on_a_gap_follows_the_evidence(changes, advice):
+    assert advice in Pair.healthy(*changes).result().findings[0].hint
 
 
 def test_the_summary_names_the_reference():

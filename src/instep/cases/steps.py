@@ -14,7 +14,8 @@ from instep.records.setups import Setup, Training
 from instep.render.steps.result import as_result
 from instep.runs.measured import Measured, hardware_of
 from instep.runs.stored_traces import packed
-from instep.stepcheck.driver import check_steps, check_steps_against, record_steps
+from instep.stepcheck.driver import check_steps
+from instep.stepcheck.stored import check_steps_against, record_steps
 
 
 def check_steps_with_baseline(

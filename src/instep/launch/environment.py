@@ -108,11 +108,15 @@ def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]
 
 
 def _threads(setup: Setup, plan: Plan, allocation: Allocation) -> int:
-    """A step check's reference takes over the candidate's cores. In a full run that would distort its speed."""
+    """A step check's reference takes over the candidate's cores.
+
+    In a full run that would distort its speed, and in a replay it would round otherwise than a rank.
+    """
     first, used = allocation.slots[0], allocation.slots[: setup.ranks]
     if (
         plan.gpu
         or not (plan.controls.pinned_weights and plan.is_reference)
+        or plan.controls.replayed_tape
         or any(slot.node != first.node for slot in used)
     ):
         return first.threads

@@ -1,6 +1,7 @@
 """A reference that trains on the candidate's samples, with the same global batch. Every check gets its own here."""
 
 from dataclasses import replace
+from statistics import fmean
 
 from instep.launch.matching import Matching, corrected, reference_plan
 from instep.launch.samples import same_data
@@ -11,12 +12,16 @@ from instep.records.plan import Plan
 from instep.records.reference import ReferencePlan
 from instep.records.setups import Setup, Training
 
-_MOST_ATTEMPTS = 4
+_MOST_ATTEMPTS = 5
+_AS_A_MEAN = 0.6  # of the reference's first loss. A rank's share of a sum is a half at most
 
 
 def train_reference(runner: Runner, setup: Setup, candidate: Training, name: str = "reference") -> Training:
     """A full run of the reference."""
-    return follow(runner, name, setup, candidate, Plan(), Matching())[0]
+    reference = follow(runner, name, setup, candidate, Plan(), Matching())[0]
+    if option := Facts.of_any(trace.facts for trace in reference.traces).given_option:
+        runner.remark(f"The reference ran with {option}, for the same global batch.")
+    return reference
 
 
 def follow(
@@ -27,6 +32,8 @@ def follow(
     plan: Plan,
     matching: Matching,
     waiting: Running | None = None,
+    *,
+    corrects: bool = True,
 ) -> tuple[Training, Matching]:
     """Trains the reference, and again if its first step shows that the batch must be split another way.
 
@@ -36,7 +43,7 @@ def follow(
         return runner.train(name, setup, plan), matching
     failures: list[Training] = []
     for attempt in range(_MOST_ATTEMPTS + 1):
-        last_try = attempt == _MOST_ATTEMPTS or matching.batches != 1 or matching.widen
+        last_try = attempt == _MOST_ATTEMPTS or matching.batches != 1 or matching.widen or matching.is_final
         wanted = reference_plan(candidate, setup, matching, same_batch=plan.controls.pinned_weights, last_try=last_try)
         if waiting:
             reference, waiting = _release(waiting, wanted), None
@@ -44,16 +51,16 @@ def follow(
             with runner.start(name, setup, as_reference(plan, matching)) as running:
                 reference = _release(running, wanted)
         failures += [reference] * (reference.status == "crashed")
-        better = corrected(matching, candidate, reference)
+        better = corrected(matching, candidate, reference) if corrects else None
         cut_short = any(trace.facts.wrong_batch for trace in reference.traces)
         if better is None and not cut_short:
             break
-        matching = better or replace(matching, widen=True)
+        matching = better or replace(matching, is_final=True)
     return (failures[0] if reference.status == "crashed" else reference), matching
 
 
 def as_reference(plan: Plan, matching: Matching) -> Plan:
-    observed = replace(plan.observed, sample_copies=False)
+    observed = replace(plan.observed, sample_copies=False, tape=False)
     return replace(plan, is_reference=True, observed=observed, spare_devices=matching.spare_devices)
 
 
@@ -79,6 +86,8 @@ def differs_by_design(candidate: Training, reference: Training) -> list[str]:
             reasons.append("InstanceNorm keeps running statistics of one rank's samples")
         if facts.augmentation:
             reasons.append("random augmentation draws differently on each side")
+        if facts.enlarged:
+            reasons += _depend_on_the_batch_size(candidate, reference)
     firsts = [[trace.steps[0] for trace in side.traces if trace.steps] for side in (candidate, reference)]
     fingerprinted = all(any(step.fetched or step.inputs for step in steps) for steps in firsts)
     same_script = replace(reference.setup, ranks=0, force_ranks=True) == replace(
@@ -87,3 +96,15 @@ def differs_by_design(candidate: Training, reference: Training) -> list[str]:
     if not reasons and same_script and fingerprinted and not same_data(*firsts):
         reasons.append("the reference could not be given the candidate's samples")
     return reasons
+
+
+def _depend_on_the_batch_size(candidate: Training, reference: Training) -> list[str]:
+    """The reference's script believes its batches to be smaller than they are."""
+    remedy = "by a batch size that the reference was not told: give it the global batch in `reference: {args: [...]}`"
+    pairs = list(zip(candidate.traces[0].steps, reference.traces[0].steps, strict=False))
+    losses = [[trace.steps[0].loss or 0.0 for trace in side.traces if trace.steps] for side in (candidate, reference)]
+    if pairs and abs(fmean(losses[0])) < abs(fmean(losses[1])) * _AS_A_MEAN:
+        return [f"the loss seems to be a sum, or to be divided {remedy}"]
+    if all(ours.advances == theirs.advances for ours, theirs in pairs) and any(a.lr != b.lr for a, b in pairs):
+        return [f"the learning rate seems to be set {remedy}"]
+    return []

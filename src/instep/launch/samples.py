@@ -4,13 +4,28 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from instep.records.trace import Pass, Step
+from instep.records.trace import Pass, RankTrace, Step
 
 
 def is_sliced(one: Pass, world: int) -> bool:
     """Whether each rank loads the global batch, and gives the model a slice of it."""
     loaded, seen = len(one.fingerprints[0]) if one.fingerprints else 0, one.model_rows or 0
     return world > 1 and 0 < seen < loaded and abs(seen * world - loaded) < world
+
+
+def batches_per_step(trace: RankTrace) -> int:
+    first = next((one for one in trace.passes if one.training and one.fingerprints), None)
+    if not (first and first.fingerprints[0] and trace.steps):
+        return 1
+    return max(1, round(len(trace.steps[0].fetched) / len(first.fingerprints[0])))
+
+
+def same_inputs(candidate: Sequence[Step], reference: Sequence[Step]) -> bool:
+    """Whether the models were called on the same rows."""
+    ours, theirs = (
+        Counter(m for step in side for rows in step.inputs for m in rows) for side in (candidate, reference)
+    )
+    return ours == theirs
 
 
 def same_data(candidate: Sequence[Step], reference: Sequence[Step]) -> bool:

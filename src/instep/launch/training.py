@@ -38,9 +38,13 @@ class Runner:
     folder: CaseFolder
     progress: Callable[[str], None] = lambda _: None
     cancelled: Callable[[], bool] = lambda: False
-    remarks: list[str] = field(default_factory=list)  # what the guards had to say, for the report
+    remarks: list[str] = field(default_factory=list)  # for the report
     started: list["Running"] = field(default_factory=list)
     attend: Callable[["Running"], Training] = lambda running: running.follow()  # a flow makes this a task run
+
+    def remark(self, remark: str) -> None:
+        if remark not in self.remarks:
+            self.remarks.append(remark)
 
     def train(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Training:
         with self.start(name, setup, plan) as running:
@@ -144,14 +148,10 @@ class Running:
         if training.status == "crashed" and (reason := refusals.blame(self.files, self.setup.cwd, training.log)):
             training.status, training.message = "refused", concealer.text(reason)
         elif training.refused:
-            self._remark(refusals.remark(training.refused))
+            self.runner.remark(refusals.remark(training.refused))
         for path in kept.publish(self.files):
-            self._remark(f"{path} changed during the training, whose own version stays in {self.files.written}.")
+            self.runner.remark(f"{path} changed during the training, whose own version stays in {self.files.written}.")
         return training
-
-    def _remark(self, remark: str) -> None:
-        if remark not in self.runner.remarks:
-            self.runner.remarks.append(remark)
 
 
 def count_ranks(ranks: int) -> str:

@@ -51,17 +51,24 @@ class Facts:
     # The loop.
     ddp: bool = False
     ddp_called: bool = False  # the wrapper, and not just the model in it
+    nested_backward: bool = False  # as under reentrant checkpointing
     clips: bool = False
     rate_follows_metric: bool = False
     evaluates: bool = False
+    half_reduction: bool = False  # gradients may be rounded to half precision on their way between the ranks
+    reduces_in_step: bool = False  # the optimizer calls collectives itself, and nothing else reduces for it
     inference: tuple[tuple[int, float], ...] = ()  # the samples and seconds of each evaluation pass
     # Samples and randomness.
     augmentation: bool = False
     draws: tuple[str, ...] = ()  # the lines that draw random numbers in each step
     unmatched_draws: tuple[str, ...] = ()  # those that can't be made the same on both sides
     random_evaluation: bool = False
+    samples_choices: bool = False  # it draws from categorical distributions, as in generating text
     exported: bool = False  # the samples themselves were kept for the reference
     wrong_batch: bool = False  # a reference stopped, as its first step had another size than the candidate's
+    batch_options: tuple[str, ...] = ()  # the script's own options whose value is the size of its batches
+    given_option: str = ""  # the one that a reference was given, with its value
+    enlarged: float = 0.0  # a reference's batches, as a multiple of what its script asked for, if they are larger
     # Keras.
     fit: bool = False
     xla: bool = False

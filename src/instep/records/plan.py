@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from instep.records.folders import TrainingFolder
 
@@ -20,7 +20,9 @@ class Observed:
     sample_copies: bool = False  # the samples themselves, where indices won't find them on the other side
     tensors: bool = False  # sketches of each tensor's start, gradient and update, and of the buffers
     backward_passes: bool = False  # a sketch of each backward pass's own gradient
-    reductions: bool = False  # the collectives behind a logged figure, and the figures that schedulers decide on
+    own_gradients: bool = False  # a sketch of each tensor's gradient on this rank, before it is reduced
+    reductions: bool = False  # the collectives behind a loss or a logged figure, and what schedulers decide on
+    tape: bool = False  # all that went into each loss besides the weights, for a replay
 
 
 @dataclass(frozen=True)
@@ -34,19 +36,24 @@ class Controls:
     rescaled_weights: bool = False  # start 0.1% larger, so that the first step, which is not pinned, rounds anew
     nudged_weights: bool = False  # moved by an ulp, to measure what rounding alone does
     reset_statistics: bool = False  # BatchNorm's, after each step
+    no_statistics: bool = False  # BatchNorm doesn't look at the batch, so samples can change ranks
     float32: bool = False  # in place of half precision, TF32 and compressed gradients
+    no_low_rank: bool = False  # PowerSGD, whose reduction loses by design
     no_dropout: bool = False
+    no_compile: bool = False  # torch.compile would trace what watches or changes single operations
     no_xla: bool = False  # Keras only
     smooth_kinks: bool = False  # of ReLU and max pooling, in the backward pass
     seeded_samples: bool = False  # augmentation, collation and Keras's noise follow from the sample alone
     read_ahead: bool = False  # an epoch's whole order, and a few of its samples, as it begins
+    shaken_evaluation: bool = False  # other predictions, to see which logged figures follow them
     short_epochs: bool = False
     accumulation: int = 1  # batches per step: short epochs keep their length modulo this
     whole_loaders: tuple[str, ...] = ()  # never shortened
     # These act on a reference alone.
     matched_samples: bool = False  # it trains on the candidate's
-    matched_batch_size: bool = False  # its own variables are told of the global batch
+    matched_batch_size: bool = False  # the script's own option for its batch size is set to the global batch
     replayed_draws: bool = False  # it gets the random numbers that the ranks drew in each step
+    replayed_tape: bool = False  # it computes what one of the ranks did, by `Observed.tape`
     batchnorm_by_rank: bool = False  # it normalises each rank's samples on their own
 
 
@@ -56,11 +63,11 @@ STEP_CHECK = replace(
     pinned_weights=True,
     reset_statistics=True,
     float32=True,
+    no_low_rank=True,
     no_dropout=True,
     no_xla=True,
     seeded_samples=True,
     read_ahead=True,
-    short_epochs=True,
     batchnorm_by_rank=True,
 )
 
@@ -102,13 +109,24 @@ class Plan:
     def step_check(cls, steps: int | None = None) -> Plan:
         return cls(observed=Observed(samples=True, tensors=True, reductions=True), controls=STEP_CHECK, steps=steps)
 
+    def controlling(self, **controls: Any) -> Plan:
+        return replace(self, controls=replace(self.controls, **controls))
+
+    def observing(self, **observed: bool) -> Plan:
+        return replace(self, observed=replace(self.observed, **observed))
+
     def confirming(self, on: bool = True) -> Plan:
         """For a run in which rounding can't pass for a fault, and whose gradients can be taken apart."""
-        controls = replace(self.controls, smooth_kinks=on, rescaled_weights=on)
-        return replace(self, controls=controls, observed=replace(self.observed, backward_passes=on))
+        return self.controlling(smooth_kinks=on, rescaled_weights=on).observing(backward_passes=on)
 
     def nudged(self) -> Plan:
-        return replace(self, controls=replace(self.controls, nudged_weights=True))
+        return self.controlling(nudged_weights=True)
+
+    def replaying(self) -> Plan:
+        """For a pair that keeps the script's own precision, randomness and batch size."""
+        own = self.confirming(False).controlling(float32=False, no_dropout=False, batchnorm_by_rank=False)
+        own = own.controlling(matched_batch_size=False, replayed_draws=False, replayed_tape=True, no_compile=True)
+        return own.observing(own_gradients=True, tape=True)
 
     @classmethod
     def load(cls, path: str) -> Plan:

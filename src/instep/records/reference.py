@@ -9,6 +9,9 @@ from typing import Literal
 
 from instep.records.folders import TrainingFolder
 
+# What a reference makes of the ranks' batches: one, as many others of the same samples, or one rank's in each step.
+Deal = Literal["joined", "redealt", "replayed"]
+
 
 @dataclass(frozen=True)
 class CandidatePass:
@@ -24,6 +27,19 @@ class CandidatePass:
     dataset_size: int | None
     batch_size: int | None  # for the reference, in an evaluation
     ranks_kept: list[int]  # whose samples the reference evaluates
+    first_step: int
+    batches_per_step: int
+
+
+@dataclass(frozen=True)
+class WholeBatches:
+    """A pass over a data set that makes its batches itself, of which the candidate has kept copies."""
+
+    number: int  # the same on every rank
+    batches: int
+    finished: bool
+    first_step: int
+    batches_per_step: int
 
 
 @dataclass(frozen=True)
@@ -44,20 +60,25 @@ class ReferencePlan:
     ranks: int = 1  # the candidate's
     other_script: bool = False
     # Batches.
+    deal: Deal = "joined"
     global_batch: int = 0  # samples in the candidate's first step
     first_step_samples: float | None = None  # a rank of the reference stops after a first step with another number
     merged: int = 1  # how many of the candidate's batches make one of the reference's
     in_turn: bool = False  # the reference takes the ranks' batches one after another
-    enlarge: tuple[int, int] | None = None  # a rank's batch size, and what the reference's must be
+    option: tuple[str, int] | None = None  # the script's own for its batch size, and the value to give it
     own_batch: Literal["never", "if-changed", "always"] = "never"  # when the reference's own batch size stands
     batch_sizes: list[int] = field(default_factory=list)  # Keras: the global batch of each call that named one
     loaders: list[CandidateLoader] = field(default_factory=list)
+    whole_batches: list[WholeBatches] = field(default_factory=list)
     exported: bool = False  # the candidate has kept the samples themselves
     inputs: list[list[list[list[int]]]] = field(default_factory=list)  # fingerprints by step, forward pass and rank
     # Random draws.
     drawing_ranks: list[int] = field(default_factory=list)
-    widen: bool = False  # answer a draw with all ranks' draws, though it asks for one rank's
+    widen: int = 0  # a draw of so many rows picks a rank's batch, and is answered with all ranks' draws
+    tapes: list[tuple[int, int]] = field(default_factory=list)  # for each backward pass of a replay: whose, and which
+    reshapes: bool = False  # a replay gets the rank's data even where the script made another shape
     # The model.
+    plain_updates: bool = False  # see `Facts.reduces_in_step`
     weights: dict[str, list[int]] = field(default_factory=dict)  # shapes by name
     buffers: dict[str, list[int]] = field(default_factory=dict)
     batchnorm_layers: list[str] = field(default_factory=list)
@@ -80,5 +101,7 @@ class ReferencePlan:
                 CandidatePass(**{**one, "numbers": list(map(tuple, one["numbers"]))}) for one in loader["passes"]
             ]
         stored["loaders"] = [CandidateLoader(**loader) for loader in stored["loaders"]]
-        stored["enlarge"] = stored["enlarge"] and tuple(stored["enlarge"])
+        stored["whole_batches"] = [WholeBatches(**one) for one in stored["whole_batches"]]
+        stored["option"] = stored["option"] and tuple(stored["option"])
+        stored["tapes"] = list(map(tuple, stored["tapes"]))
         return cls(**stored)

@@ -85,6 +85,7 @@ class CheckResult:
     findings: list[Finding] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
     details: list[str] = field(default_factory=list)  # a sentence each: what was covered, which controls held
+    unchecked: list[str] = field(default_factory=list)  # what a pass says nothing about; `details` has it as a line
     log: str = ""  # a traceback or the end of a log, shown verbatim
     curves: list[Curve] = field(default_factory=list)
     gaps: GapMap | None = None
@@ -120,6 +121,7 @@ class Result:
                 "summary": check.summary,
                 "figures": [asdict(figure) for figure in check.figures],
                 "details": check.details,
+                "not_checked": check.unchecked,
                 "log": check.log,
             }
             for check in self.checks

@@ -12,18 +12,25 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from instep.errors import InputError
 from instep.records.facts import Applied, Facts
 
-FORMAT = 1
+FORMAT = 2
 BUCKETS = 64
 PART_GROUPS = 4  # a whole-model sketch is this many sketches end to end; see `part_group`
 
 NO_LOADER = ""  # the loader of a Pass that lists what a model saw in an evaluation
 
 PLATEAU = "plateau"  # the source of a Logged value that a scheduler was asked to decide on
+
+# The steps at which a schedule is read beyond the budget: each a tenth later than the last, up to ten million.
+SCHEDULE_STEPS = tuple(round(10 * 1.1**power) for power in range(146))
+
+# How like a rank's step its replay was. "scaled": but for numbers that differ by the rank count. "loose": the script
+# made other data, which was replaced, or ran other operations. "unlike": it differs in what can't be replaced.
+Likeness = Literal["exact", "scaled", "loose", "unlike"]
 
 Sketch = str  # base64 of little-endian float32
 
@@ -65,6 +72,7 @@ class Step:
     fetched: list[int] = field(default_factory=list)  # as the loader read them
     inputs: list[list[int]] = field(default_factory=list)  # as the model saw them, a list per forward pass
     content: float = 0.0  # the sum of the data's absolute values, for where rounding changes a fingerprint
+    advances: int = 0  # of the learning rate's schedulers, before this step
     # The rest is recorded by the step check alone, by tensor name.
     optimizer: str = ""
     settings: dict[str, list[float]] = field(default_factory=dict)  # the optimizer's other numbers
@@ -81,6 +89,10 @@ class Step:
     unheld: list[str] = field(default_factory=list)  # tensors with a gradient that no optimizer holds
     stale: int = 0  # tensors that the optimizer holds and the model doesn't
     parts: list[Sketch] = field(default_factory=list)  # each backward pass's own gradient, as a whole-model sketch
+    own: dict[str, Sketch] = field(default_factory=dict)  # this rank's gradients, before they are reduced
+    collectives: int = 0  # that the script called between a batch and its backward pass
+    likeness: Likeness = "exact"  # in a replay
+    replaced: bool = False  # the script made other data than the rank had, in a replay
     dropout: list[float] = field(default_factory=list)  # the rates that were asked for
     noise: list[int] = field(default_factory=list)  # fingerprints of the random state that draws came from
 
@@ -120,6 +132,23 @@ class Pass:
     fingerprints: list[list[int]] = field(default_factory=list)  # a list per batch delivered
     model_rows: int | None = None  # rows that the model saw of the first batch, which a script may slice
     batches: int = 0  # delivered
+    whole_batches: bool = False  # the data set makes its batches itself
+
+
+@dataclass
+class Schedule:
+    """The rates that a scheduler would give at `SCHEDULE_STEPS`, for as long as it gives any."""
+
+    rates: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Used:
+    """A call of a model with weights that no optimizer holds."""
+
+    model: str
+    step: int  # optimizer steps finished by then
+    changed: dict[str, list[float]] = field(default_factory=dict)  # a glance at each: at the first step, and now
 
 
 @dataclass
@@ -138,8 +167,8 @@ class End:
     peak_memory: int | None = None  # bytes, on the device
 
 
-Record = Header | Step | Logged | Pass | Fact | End
-_KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in (Header, Step, Logged, Pass, Fact, End)}
+Record = Header | Step | Logged | Pass | Schedule | Used | Fact | End
+_KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
 def to_line(record: Record) -> str:
@@ -155,11 +184,14 @@ class RankTrace:
     passes: list[Pass] = field(default_factory=list)
     facts: Facts = field(default_factory=Facts)
     end: End | None = None
+    schedules: list[Schedule] = field(default_factory=list)
+    used: list[Used] = field(default_factory=list)
 
     def records(self) -> list[Record]:
         """What a file of this trace holds."""
         facts = [Fact(name, value) for name, value in vars(self.facts).items() if value]
-        return [self.header, *facts, *self.passes, *self.steps, *self.logged, *([self.end] if self.end else [])]
+        seen: list[Record] = [*self.passes, *self.steps, *self.logged, *self.schedules, *self.used]
+        return [self.header, *facts, *seen, *([self.end] if self.end else [])]
 
 
 # A stored trace may hold these flags as the list of what they are true of.
@@ -199,6 +231,10 @@ def read_rank(path: Path) -> RankTrace | None:
                 trace.logged.append(record)
             elif isinstance(record, Pass):
                 passes[record.number] = record
+            elif isinstance(record, Schedule):
+                trace.schedules.append(record)
+            elif isinstance(record, Used):
+                trace.used.append(record)
             elif isinstance(record, Fact):
                 _read_fact(trace.facts, record.name, record.value)
             else:

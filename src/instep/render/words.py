@@ -41,7 +41,7 @@ def _mid_sentence(text: str) -> str:
     """Lowers the capital of a word that is known not to be a name."""
     first = text.partition(" ")[0]
     ordinary = "A All An At Each Every In It Its No On One Only Rank Ranks Some The There They This With"
-    ordinary += " After From Shuffling"
+    ordinary += " After From Once Several Shuffling"
     return text[0].lower() + text[1:] if first in ordinary.split() else text
 
 

@@ -1,6 +1,6 @@
 """A table, with the evidence that the rules find in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from instep.stepcheck import precedence
 from instep.stepcheck.evidence import Evidence
@@ -12,6 +12,10 @@ from instep.stepcheck.rules.registry import RULES
 class Comparison:
     table: Table
     evidence: list[Evidence]  # the first of each cause, symptoms included
+    set_aside: list[Evidence] = field(default_factory=list)  # what left it undecided, until a replay decided
+    not_joined: str = ""  # why one process broke on the joined batch, so that the reference is a re-deal
+    ends: Table | None = None  # of the pair that reached the ends of long epochs
+    ends_not_reached: str = ""  # why that pair broke
 
     def has(self, *causes: str) -> bool:
         return any(one.cause in causes for one in self.evidence)

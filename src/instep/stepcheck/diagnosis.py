@@ -10,6 +10,7 @@ from instep.stepcheck import precedence
 from instep.stepcheck.comparison import Comparison
 from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.measure.table import Table
+from instep.stepcheck.rules.replay import OfAReplay
 
 _STAGES: tuple[Stage, ...] = get_args(Stage)
 _OF_A_STEP = _STAGES[: _STAGES.index("metric")]
@@ -19,11 +20,15 @@ _OF_A_STEP = _STAGES[: _STAGES.index("metric")]
 class Diagnosis:
     candidate: Setup
     reference: Setup | None  # None stands for the trace of an accepted run
-    table: Table
+    comparison: Comparison
     faults: list[Evidence]  # the earliest first
     undecided: list[Evidence]  # none beside a fault
     notes: list[Evidence]
     matched: list[Stage] | None  # in the first fault's step, before it. None if nothing is known to have matched
+
+    @property
+    def table(self) -> Table:
+        return self.comparison.table
 
     @property
     def verdict(self) -> Verdict:
@@ -42,11 +47,14 @@ def diagnose(
     faults, notes = [one for one in decided if is_fault(one)], [one for one in decided if not is_fault(one)]
     undecided = [] if faults else [one for one in found if one.weight == "undecided"]
     matched = _matched_before(faults[0], comparison) if faults else None
-    return Diagnosis(candidate, reference, comparison.table, faults, undecided, notes, matched)
+    return Diagnosis(candidate, reference, comparison, faults, undecided, notes, matched)
 
 
 def _matched_before(fault: Evidence, comparison: Comparison) -> list[Stage] | None:
-    if comparison.has("data-differs") or not comparison.table.ratios:
+    table = comparison.table
+    if comparison.has("data-differs") or not table.ratios or (fault.step or 0) >= table.candidate.steps:
+        return None
+    if isinstance(fault, OfAReplay) or any(row.other_samples or row.other_draw for row in table.rows):
         return None
     stage = fault.stage
     if stage == "buffer" and comparison.has("not-finite", "loss-differs", "gradient-differs"):

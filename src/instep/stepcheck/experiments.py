@@ -1,149 +1,46 @@
 """Which trainings the step check needs: a short pinned pair, and further ones only where that leaves a doubt.
 
-Nothing here trains. `next_experiment` chooses from the evidence so far, and `learn` takes in what came of it.
+Nothing here trains. `next_experiment` chooses from the evidence so far, and `inquiry.learn` takes in what came of it.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 from instep.launch.matching import Matching
+from instep.launch.samples import is_sliced
+from instep.records.facts import Applied
 from instep.records.plan import Plan
-from instep.stepcheck.comparison import Comparison, apply_rules
+from instep.stepcheck import binding
 from instep.stepcheck.evidence import UNEXPLAINED
-from instep.stepcheck.measure.logged import against_one_shard
-from instep.stepcheck.measure.samples import count_samples
-from instep.stepcheck.measure.table import Table
-from instep.stepcheck.measure.walk import measure
-from instep.stepcheck.measure.weights import differing_weights
-from instep.stepcheck.rules.schedule import ScheduleDiffers
-from instep.stepcheck.rules.start import Redrawn
-from instep.stepcheck.sides import Side
+from instep.stepcheck.inquiry import WIDENED, Experiment, Inquiry, Question
+from instep.stepcheck.measure.weights import differing_weights, zero_weights
+from instep.stepcheck.rules.unexplained import LossDiffers
+from instep.stepcheck.sides import Side, batch_ratio
+
+_FEW_STEPS = 4
+_SIZE_OF_WOKEN_WEIGHTS = 0.1
+_IN_VIEW = 0.01  # an error that must be able to show in a tensor's gradient
+
+_Design = tuple[Plan, Matching] | None
 
 
-class Question(Enum):
-    """What an experiment settles. Each is asked at most once, and in this order."""
-
-    FIRST = auto()  # do the sides differ?
-    REPEATABLE = auto()  # does the candidate start from the same weights twice?
-    REDRAWN = auto()  # do the sides differ once both start from the same noise?
-    SAME_SAMPLES = auto()  # or once the reference can read all that the candidate did?
-    RECURS = auto()  # does a gap come again under other pins, and what shape has it?
-    ROUNDING = auto()  # how large a gap does rounding alone make?
-    ONE_SHARD = auto()  # is a logged figure that of rank 0's shard?
-    WHOLE_EPOCHS = auto()  # do the schedules differ where no epoch is shortened?
-
-
-@dataclass(frozen=True)
-class Experiment:
-    question: Question
-    plan: Plan
-    matching: Matching
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What an experiment's trainings left. A side that it did not train is None."""
-
-    candidate: Side | None
-    reference: Side | None
-    plan: Plan  # with the accumulation count that the candidate turned out to have
-    matching: Matching  # as the reference's attempts corrected it
-
-
-@dataclass(frozen=True)
-class Inquiry:
-    """The evidence so far."""
-
-    asked: tuple[Question, ...]
-    plan: Plan  # that of the latest pair
-    matching: Matching
-    comparison: Comparison
-    other_script: bool  # the reference is not the candidate's script
-    doubted: Comparison | None = None  # the comparison that this one was made to confirm
-    unrepeatable: bool = False
-
-    @classmethod
-    def after_first_pair(cls, outcome: Outcome, *, other_script: bool) -> "Inquiry":
-        assert outcome.candidate and outcome.reference
-        table = measure(outcome.candidate, outcome.reference, count_samples(outcome.candidate, outcome.reference))
-        return cls((Question.FIRST,), outcome.plan, outcome.matching, apply_rules(table), other_script)
-
-    @property
-    def table(self) -> Table:
-        return self.comparison.table
-
-    def conclusion(self) -> Comparison:
-        """The latest comparison, with what only the experiments know."""
-        if not (names := list(self.plan.controls.redrawn_weights)):
-            return self.comparison
-        note = Redrawn(
-            step=0,
-            tensor=names[0],
-            count=len(names),
-            reason="unrepeatable" if self.unrepeatable else "initialised-in-shards",
-        )
-        return replace(self.comparison, evidence=[*self.comparison.evidence, note])
-
-
-def next_experiment(inquiry: Inquiry) -> Experiment | None:
+def next_experiment(inquiry: Inquiry, without: frozenset[Question] = frozenset()) -> Experiment | None:
     for question, design in _DESIGNS.items():
-        if question.value > inquiry.asked[-1].value and (wanted := design(inquiry)):
+        if question.value > inquiry.asked[-1].value and question not in without and (wanted := design(inquiry)):
             return Experiment(question, *wanted)
     return None
 
 
-def learn(inquiry: Inquiry, experiment: Experiment, outcome: Outcome) -> Inquiry:
-    inquiry = replace(inquiry, asked=(*inquiry.asked, experiment.question))
-    table, doubted = inquiry.table, inquiry.doubted
-    match experiment.question, outcome.candidate, outcome.reference:
-        case Question.REPEATABLE, again, _:
-            differs = again and again.records and differing_weights(table.candidate, again)
-            return replace(inquiry, unrepeatable=bool(differs))
-        case Question.ROUNDING, _, Side() as twin:
-            noise = measure(twin, table.reference, table.samples).as_noise()
-            table = measure(table.candidate, table.reference, table.samples, doubted.table if doubted else None, noise)
-            return replace(inquiry, comparison=apply_rules(table, doubted))
-        case Question.ONE_SHARD, _, Side() as shard:
-            table = replace(table, figures=against_one_shard(table.figures, table.candidate, shard))
-            return replace(inquiry, comparison=apply_rules(table, doubted))
-        case Question.WHOLE_EPOCHS, Side() as candidate, Side() as reference:
-            whole = apply_rules(measure(candidate, reference, table.samples))
-            evidence = [one for one in inquiry.comparison.evidence if not isinstance(one, ScheduleDiffers)]
-            evidence += [one for one in whole.evidence if one.stage == "lr"]
-            return replace(inquiry, comparison=Comparison(table, evidence))
-        case question, Side() as candidate, Side() as reference:
-            doubted = inquiry.comparison if question is Question.RECURS else None
-            # The samples stay those of the first pair, whose loaders no experiment has changed.
-            table = measure(candidate, reference, table.samples, doubted.table if doubted else None)
-            comparison = apply_rules(table, doubted)
-            return replace(
-                inquiry, plan=outcome.plan, matching=outcome.matching, comparison=comparison, doubted=doubted
-            )
-    raise ValueError(f"{experiment.question} lacks the training that answers it.")
-
-
-def may_be_rounding(comparison: Comparison) -> bool:
-    """Whether a twin that is nudged by an ulp might differ as much. It would in a timing, too."""
-    figures = comparison.table.figures.of_evaluations.values()
-    return comparison.has(*UNEXPLAINED) or not all(gap.of_quality for gap in figures)
-
-
-def better_accumulation(candidate: Side, assumed: int) -> int | None:
-    """The batches per step to train the candidate again with, if the assumed count doesn't fit its shortened epochs."""
-    passes = candidate.traces[0].passes if candidate.traces else []
-    shortened = next((one for one in passes if one.training and one.dropped and one.fingerprints), None)
-    if shortened is None:
+def redealing(candidate: Side, plan: Plan) -> _Design:
+    """The same ranks on the same samples, dealt another way. That needs no larger batch, and no other rank count."""
+    first = candidate.epochs[0][0] if candidate.epochs else None
+    if not first or candidate.traces[0].header.framework != "torch" or candidate.world < 2:
         return None
-    if not (steps := candidate.traces[0].steps):
-        return assumed * 8
-    count = max(1, round(len(steps[0].fetched) / len(shortened.fingerprints[0])))
-    if count >= (shortened.length or 0):  # the epoch ended before the accumulation did
-        return assumed * 8
-    return count if shortened.dropped % count else None
-
-
-_Design = tuple[Plan, Matching] | None
+    if first.whole_batches or is_sliced(first, candidate.world) or len(next(iter(first.fingerprints), ())) < 2:
+        return None
+    plan = plan.controlling(no_statistics=candidate.facts.batchnorm).observing(sample_copies=True)
+    return plan, Matching(deal="redealt")
 
 
 def _repeatable(inquiry: Inquiry) -> _Design:
@@ -153,71 +50,146 @@ def _repeatable(inquiry: Inquiry) -> _Design:
 
 
 def _redrawn(inquiry: Inquiry) -> _Design:
-    table, plan = inquiry.table, inquiry.plan
+    table = inquiry.table
     harmless = inquiry.unrepeatable or table.candidate.facts.initialised_in_shards
     if not inquiry.comparison.has("start-differs") or not harmless:
         return None
     if not (weights := differing_weights(table.candidate, table.reference)):
         return None
-    return replace(plan, controls=replace(plan.controls, redrawn_weights=weights)), inquiry.matching
+    return inquiry.plan.controlling(redrawn_weights=weights), inquiry.matching
 
 
 def _same_samples(inquiry: Inquiry) -> _Design:
-    plan, figures = inquiry.plan, inquiry.table.figures
-    if inquiry.comparison.has("data-differs") and _can_copy_samples(inquiry):
-        plan = replace(plan, observed=replace(plan.observed, sample_copies=True))
-    if figures.skipped and figures.shortened:
-        plan = replace(plan, controls=replace(plan.controls, whole_loaders=tuple(sorted(figures.shortened))))
-    return None if plan == inquiry.plan else (plan, inquiry.matching)
-
-
-def _can_copy_samples(inquiry: Inquiry) -> bool:
-    """Copying them would hide a change in how another script prepares the same data set."""
+    table = inquiry.table
+    # A stream may give the reference a step's samples in another order, in which they meet other draws.
+    is_mixed_up = _has_a_stream(table.candidate) and not table.reference.facts.unmatched_draws
+    if not any(row.other_samples or (row.other_draw and is_mixed_up) for row in table.rows):
+        return None
+    if inquiry.plan.observed.sample_copies:
+        return None
     passes = [next((one for one in trace.passes if one.training), None) for trace in inquiry.table.candidate.traces]
     marks = {one.dataset_mark if one else None for one in passes}
-    return any(passes) and not (inquiry.other_script and len(marks) == 1 and all(marks))
+    # Copying them would hide a change in how another script prepares the same data set.
+    if not any(passes) or (inquiry.terms.other_script and len(marks) == 1 and all(marks)):
+        return None
+    return inquiry.plan.observing(sample_copies=True), inquiry.matching
+
+
+def _has_a_stream(side: Side) -> bool:
+    """Whose indices find nothing on the other side."""
+    return side.traces[0].header.framework == "torch" and any(epoch[0].dataset_size is None for epoch in side.epochs)
+
+
+def _woken(inquiry: Inquiry) -> _Design:
+    """Behind two layers that start at zero, a gradient is smaller than the rounding of the others."""
+    table = inquiry.table
+    in_view = sum(sensitivity < _IN_VIEW for sensitivity in table.sensitivities)
+    if inquiry.faults or table.candidate.is_coarse or not 0 < in_view <= len(table.ratios) / 2:
+        return None
+    if table.candidate.traces[0].header.framework != "torch" or not (zeros := zero_weights(table.candidate)):
+        return None
+    weights = inquiry.plan.controls.redrawn_weights | dict.fromkeys(zeros, _SIZE_OF_WOKEN_WEIGHTS)
+    return inquiry.plan.controlling(redrawn_weights=weights), inquiry.matching
 
 
 def _recurs(inquiry: Inquiry) -> _Design:
-    has_gap = any(row.gradient_gap or row.update_gap for row in inquiry.table.rows)
-    settled = any(one.weight == "fault" and one.certain for one in inquiry.comparison.evidence)
-    if not inquiry.table.figures.of_evaluations and (settled or not has_gap):
+    has_gap = any((row.gradient_gap and not row.other_draw) or row.update_gap for row in inquiry.table.rows)
+    if not has_gap or any(one.weight == "fault" and one.certain for one in inquiry.comparison.evidence):
         return None
-    plan = replace(inquiry.plan, controls=replace(inquiry.plan.controls, pin_seed=1))
-    return plan.confirming(), replace(inquiry.matching, merge_evaluation=True)
+    return inquiry.plan.controlling(pin_seed=1).confirming(), inquiry.matching
 
 
 def _rounding(inquiry: Inquiry) -> _Design:
-    if not inquiry.doubted or not may_be_rounding(inquiry.comparison):
+    if not inquiry.doubted or not inquiry.comparison.has(*UNEXPLAINED) or inquiry.table.candidate.is_coarse:
         return None
     return inquiry.plan.nudged(), inquiry.matching
 
 
+def _replay(inquiry: Inquiry) -> _Design:
+    comparison, candidate = inquiry.comparison, inquiry.table.candidate
+    is_redealt = inquiry.matching.deal == "redealt"
+    if candidate.world < 2 or not candidate.records or candidate.traces[0].header.framework != "torch":
+        return None
+    doubted = binding.in_doubt(comparison), binding.may_hide_a_draw(comparison)
+    if any(one not in doubted for one in inquiry.faults) or not (is_redealt or inquiry.table.reference.world == 1):
+        return None
+    was_changed = candidate.is_coarse or {*WIDENED, Applied.NO_DROPOUT} & set(candidate.facts.controls)
+    if not (was_changed or is_redealt or binding.is_not_joined(comparison) or any(doubted)):
+        return None
+    plan = replace(inquiry.plan.replaying(), steps=min(max(_FEW_STEPS, candidate.world), candidate.steps))
+    if _has_a_stream(candidate):
+        plan = plan.observing(sample_copies=True)
+    matching = replace(inquiry.matching, deal="replayed", widen=False, reshapes=binding.is_not_joined(comparison))
+    return plan.controlling(no_statistics=False), matching
+
+
+def _redeal(inquiry: Inquiry) -> _Design:
+    if not isinstance(doubted := binding.in_doubt(inquiry.comparison), LossDiffers) or inquiry.conclusion().set_aside:
+        return None
+    return redealing(
+        inquiry.table.candidate, replace(inquiry.plan.confirming(False), steps=(doubted.step or 0) + _FEW_STEPS)
+    )
+
+
+def _alone(inquiry: Inquiry) -> _Design:
+    table, plan = inquiry.table, inquiry.plan
+    facts, end = table.reference.facts, table.early_end
+    if not ((table.rates.is_in_doubt or (end and end.is_in_doubt)) and (facts.enlarged or facts.given_option)):
+        return None
+    plan = plan.confirming(False).controlling(matched_samples=False, matched_batch_size=False, replayed_draws=False)
+    enough = math.ceil(2 * (end.steps + 1) * batch_ratio(table.candidate, table.reference)) if end else 0
+    return replace(plan, steps=max(plan.steps or 0, enough)).controlling(batchnorm_by_rank=False), inquiry.matching
+
+
+def _doubted_figures(inquiry: Inquiry) -> bool:
+    """Only a script that evaluates can have a fault in a figure, and only one process can show it."""
+    table = inquiry.table
+    is_evaluated = table.candidate.facts.evaluates or any(entry.evaluated for entry in table.candidate.traces[0].logged)
+    figures = table.figures
+    return is_evaluated and bool(figures.of("unknown", "evaluation") or (figures.skipped and figures.shortened))
+
+
+def _steady(inquiry: Inquiry) -> _Design:
+    return (inquiry.plan, inquiry.matching) if inquiry.table.candidate.traces and _doubted_figures(inquiry) else None
+
+
+def _whole_evaluation(inquiry: Inquiry) -> _Design:
+    figures = inquiry.table.figures
+    if not (figures.skipped and figures.shortened):
+        return None
+    loaders = (*inquiry.plan.controls.whole_loaders, *sorted(figures.shortened))
+    return inquiry.plan.controlling(whole_loaders=loaders), inquiry.matching
+
+
+def _shaken(inquiry: Inquiry) -> _Design:
+    table = inquiry.table
+    can_shake = table.candidate.traces[0].header.framework == "torch" and table.reference.world == 1
+    if not ((table.figures.gaps and _doubted_figures(inquiry)) or (can_shake and table.figures.unproven)):
+        return None
+    plan = inquiry.plan.controlling(shaken_evaluation=can_shake, no_compile=can_shake)
+    return plan, replace(inquiry.matching, merge_evaluation=True)
+
+
 def _one_shard(inquiry: Inquiry) -> _Design:
     """A collective that came before the figure need not have reduced it."""
-    gaps = inquiry.table.figures.of_evaluations.values()
-    if not inquiry.doubted or not any(gap.sharded and gap.only_on_rank_0 and gap.entry.collectives for gap in gaps):
+    gaps = inquiry.table.figures.of("evaluation").values()
+    if not any(gap.shaken or (gap.sharded and gap.only_on_rank_0 and gap.entry.collectives) for gap in gaps):
         return None
     return inquiry.plan, replace(inquiry.matching, evaluate_rank=0, merge_evaluation=False)
-
-
-def _whole_epochs(inquiry: Inquiry) -> _Design:
-    """A schedule may be sized by the epoch, so a difference within a short epoch must hold in a whole one."""
-    plan, found = inquiry.plan, [one for one in inquiry.comparison.evidence if isinstance(one, ScheduleDiffers)]
-    epochs = [one for one in inquiry.table.candidate.traces[0].passes if one.training]
-    shortened = sorted({one.loader for one in epochs if one.dropped})
-    if not found or not shortened or found[0].step in [one.first_step for one in epochs[1:]]:
-        return None
-    controls = replace(plan.controls, whole_loaders=(*plan.controls.whole_loaders, *shortened))
-    return replace(plan, controls=controls).confirming(False), inquiry.matching
 
 
 _DESIGNS: dict[Question, Callable[[Inquiry], _Design]] = {
     Question.REPEATABLE: _repeatable,
     Question.REDRAWN: _redrawn,
     Question.SAME_SAMPLES: _same_samples,
+    Question.WOKEN: _woken,
     Question.RECURS: _recurs,
     Question.ROUNDING: _rounding,
+    Question.REPLAY: _replay,
+    Question.REDEAL: _redeal,
+    Question.ALONE: _alone,
+    Question.STEADY: _steady,
+    Question.WHOLE_EVALUATION: _whole_evaluation,
+    Question.SHAKEN: _shaken,
     Question.ONE_SHARD: _one_shard,
-    Question.WHOLE_EPOCHS: _whole_epochs,
 }

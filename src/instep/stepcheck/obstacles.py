@@ -73,6 +73,11 @@ class Obstructed:
 Stopped = Broken | UnevenSteps | Obstructed
 
 
+def ranks_diverge(stopped: Stopped) -> bool:
+    is_candidate = isinstance(stopped, Broken) and stopped.side == "candidate"
+    return isinstance(stopped, UnevenSteps) or (is_candidate and stopped.training.status == "diverged")
+
+
 def of_candidate(training: Training) -> Stopped | None:
     side, ranks = Side(training.traces), training.setup.ranks
     if side.facts.unsupported:

@@ -7,11 +7,13 @@ from instep.stepcheck.evidence import UNEXPLAINED, Evidence, Reading
 from instep.stepcheck.rules.metrics import RunningFigure
 from instep.stepcheck.rules.missing_samples import SamplesMissing
 from instep.stepcheck.rules.nothing_compared import NothingCompared
+from instep.stepcheck.rules.replay import OfAReplay
 from instep.stepcheck.rules.scale import Scaled
 from instep.stepcheck.rules.schedule import ScheduleDiffers, ScheduleOfShortEpochs
-from instep.stepcheck.rules.start import StartApart
+from instep.stepcheck.rules.start import IdleApart, StartApart
 from instep.stepcheck.rules.unexplained import Unexplained
-from instep.stepcheck.rules.unsynced import ClippedApart, NotSynced
+from instep.stepcheck.rules.unsynced import ClippedApart, NotSynced, ScaledApart
+from instep.stepcheck.rules.updates import ChangedApart
 from instep.stepcheck.sides import Side
 
 _MOVE_KERAS_LOGS = ("samples-missing", "shards-overlap", "not-sharded", "unequal-weighting", "loss-differs")
@@ -19,7 +21,7 @@ _MOVE_KERAS_LOGS = ("samples-missing", "shards-overlap", "not-sharded", "unequal
 
 def first_of_each_cause(found: Iterable[Evidence]) -> list[Evidence]:
     """`found` is in the rules' order. A gap gets one reading, and a fault takes the place of an earlier note."""
-    kept: dict[tuple[str, bool], Evidence] = {}
+    kept: dict[tuple[str, bool, bool], Evidence] = {}
     read: set[int | None] = set()
     for one in sorted(found, key=lambda one: math.inf if one.record is None else one.record):
         if isinstance(one, Reading) and not (isinstance(one, Scaled) and not one.synced):
@@ -27,7 +29,7 @@ def first_of_each_cause(found: Iterable[Evidence]) -> list[Evidence]:
             read.add(one.record)
             if taken:
                 continue
-        key = one.cause, one.weight == "undecided"
+        key = one.cause, one.weight == "undecided", isinstance(one, OfAReplay)
         if key in kept and (kept[key].weight, one.weight) == ("note", "fault"):
             del kept[key]
         kept.setdefault(key, one)
@@ -69,8 +71,10 @@ def _explains(cause: Evidence, symptom: Evidence, candidate: Side) -> bool:
     if "undecided" in (cause.weight, symptom.weight):
         return cause.weight == "undecided" and isinstance(symptom, NothingCompared)
     match cause, symptom:
-        case StartApart(), NotSynced() | ClippedApart():  # DDP would have reduced them all the same
+        case StartApart(), NotSynced() | ClippedApart() | ScaledApart():  # DDP would have reduced them all the same
             return not candidate.facts.ddp and (cause.record or 0) <= (symptom.record or 0)
+        case ChangedApart(), IdleApart():  # it was first seen when they had parted
+            return True
         case NotSynced(), Scaled(equals="rank", factor=factor):  # each replica holds its share of the sum
             return candidate.on_tensorflow and factor < 1
         case _, RunningFigure() if candidate.on_tensorflow and cause.cause in _MOVE_KERAS_LOGS:

@@ -26,6 +26,11 @@ def norm(sketches: Array) -> Any:
     return np.linalg.norm(sketches, axis=-1)
 
 
+def multiple(ours: Array, theirs: Array) -> float:
+    """The factor that brings `theirs` closest to `ours`."""
+    return float((ours * theirs).sum() / (theirs * theirs).sum())
+
+
 def whole_model(names: Sequence[str], sketches: Array) -> Array:
     """Tensors' sketches, `[tensor, bucket]`, in the form of `Step.parts`."""
     sections = np.zeros((PART_GROUPS, BUCKETS))
@@ -41,6 +46,7 @@ def names_in(steps: Iterable[Step], field: str) -> list[str]:
 class Side:
     traces: list[RankTrace]
     orders: Orders = lambda kind, rank, number: None
+    in_half_precision: bool = False  # it asked for that, and was not kept to float32
 
     @property
     def world(self) -> int:
@@ -74,6 +80,17 @@ class Side:
         return [list(passes) for passes in zip(*per_rank, strict=False)]
 
     @property
+    def is_coarse(self) -> bool:
+        return self.in_half_precision or bool(self.facts.low_precision)
+
+    @property
+    def steps(self) -> int:
+        return self.records[-1][0].step + 1 if self.records else 0
+
+    def samples(self, record: int) -> int:
+        return sum(step.samples for step in self.records[record])
+
+    @property
     def on_tensorflow(self) -> bool:
         return bool(self.traces) and self.traces[0].header.framework != "torch" and not self.facts.keras_on_torch
 
@@ -101,3 +118,13 @@ class Side:
         """Each backward pass's own gradient, `[pass, bucket]`, scaled so that their sum is the ranks' mean."""
         stored = [unpack(part) for step in self.records[record] for part in step.parts]
         return np.array(stored).reshape(-1, PART_GROUPS * BUCKETS) / self.world
+
+
+def batch_ratio(candidate: Side, reference: Side) -> float:
+    """The candidate's global batch, over the one that the reference's script takes when it is left alone."""
+    if reference.facts.enlarged:
+        return reference.facts.enlarged
+    if reference.facts.given_option:
+        return candidate.world / reference.world
+    known = candidate.records and reference.records and candidate.samples(0) and reference.samples(0)
+    return candidate.samples(0) / reference.samples(0) if known else 1.0

@@ -1,5 +1,6 @@
 """Regression without a DataLoader, in the ways in which scripts cut their own batches."""
 
+import random
 import sys
 
 import numpy as np
@@ -34,6 +35,8 @@ def rows(step):
         return torch.arange(BATCH) + (step * world + rank) * BATCH
     if style == "numpy":
         return generator.integers(0, len(inputs), BATCH)
+    if style == "unrepeatable":
+        return torch.arange(8 + random.SystemRandom().randrange(8000))
     if style == "fixed":
         return torch.arange(16) + (step * world + rank) * 16
     return torch.randint(len(inputs), (16 if style == "literal" else BATCH,))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from instep.probe.hooks import unpatched, wrap_once_imported
+from instep.probe.hooks import unpatched, when_imported, wrap_once_imported
 from instep.probe.session import Session
 from instep.records.facts import Applied
 
@@ -19,6 +19,10 @@ def install() -> None:
     # TorchScript knows these two kinds of function by identity. It finds others through `__prepare_scriptable__`.
     for lookup in ("torch.jit._builtins:_find_builtin", "torch._jit_internal:_try_get_dispatched_fn"):
         wrap_once_imported(lookup, lambda original, function: original(unpatched(function)), optional=True)
+
+
+def turn_off() -> None:
+    when_imported("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
 
 
 def is_real(tensor: Any) -> bool:

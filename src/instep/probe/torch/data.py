@@ -106,6 +106,7 @@ class Epoch:
     began: float = field(default_factory=time.perf_counter)
     delivered_at: float = 0.0
     samples: int = 0
+    is_evaluated: bool = False  # a model was called without gradients while it delivered
 
     @property
     def is_live(self) -> bool:

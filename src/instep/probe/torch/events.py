@@ -18,16 +18,19 @@ from instep.records.trace import Step
 # Setting up
 
 
-class GroupJoined:
-    pass
+@dataclass
+class OptionsParsed:
+    """The script has read its command line with argparse."""
 
-
-class LoaderMade:
-    pass
+    values: dict[str, int]  # the whole numbers, by option; a control may set them
 
 
 class WrappedInDdp:
     pass
+
+
+class HalfReduction:
+    """The script asks for gradients to be reduced in half precision, or in a way of its own."""
 
 
 @dataclass
@@ -74,11 +77,21 @@ class Collated:
 
 
 @dataclass
+class WholeBatch:
+    """A data set that makes its batches itself has given one, or has ended."""
+
+    epoch: Epoch
+    ordinal: int  # among such passes
+    data: Any  # None at the end; a control may set it
+
+
+@dataclass
 class Batch:
     """The script gets a batch that was fingerprinted."""
 
     epoch: Epoch
     batch: Fetched
+    data: Any
 
 
 @dataclass
@@ -136,6 +149,16 @@ class TrainedForward:
 
 
 @dataclass
+class Operation:
+    """A call of torch on a tensor that needs a gradient, with all else that goes into it."""
+
+    place: str  # the function and the line, and how often that line has called it since the last backward pass
+    data: list[torch.Tensor]  # a control may replace them
+    numbers: list[float]  # tensors of one element are among them
+    weights: list[torch.Tensor]
+
+
+@dataclass
 class BatchNormalised:
     """By the statistics of this rank's batch."""
 
@@ -147,9 +170,11 @@ class BatchNormalised:
 class Draw:
     """The script has drawn random numbers, outside of a data set."""
 
+    function: str
     site: str
     before: dict[str, int] | None  # the generators' marks, if it is between a batch and its backward pass
     value: Any  # a control may set it
+    bounds: tuple[int, ...] = ()  # of whole numbers, which may be a batch's size
 
 
 @dataclass
@@ -173,6 +198,10 @@ class BatchTrained:
 
 
 class Backward:
+    pass
+
+
+class NestedBackward:
     pass
 
 
@@ -220,6 +249,11 @@ class Updated:
     step: int
     lr: list[float]
     inputs: StepInputs
+
+
+@dataclass
+class SchedulerMade:
+    scheduler: Any
 
 
 # Gets a span of the flat shard: what the optimizer added there, in memory that may be written to, and where it starts.

@@ -6,10 +6,14 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from instep.probe.torch import fingerprints
+
+TorchStates = list[torch.Tensor]
 
 
 def marks() -> dict[str, int]:
@@ -36,15 +40,43 @@ def seed(number: int) -> None:
         numpy.seed(number)
 
 
+def of_torch() -> TorchStates:
+    """On the CPU, and on this rank's GPU if it uses one."""
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def are_same(ours: TorchStates, theirs: TorchStates) -> bool:
+    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
+
+def set_torch(states: TorchStates) -> None:
+    for set_state, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), states, strict=False):
+        set_state(state)
+
+
+@dataclass(frozen=True)
+class States:
+    python: Any
+    torch: TorchStates
+    numpy: Any
+
+    @classmethod
+    def now(cls) -> States:
+        numpy = sys.modules.get("numpy.random")
+        return cls(random.getstate(), of_torch(), numpy.get_state() if numpy else None)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        set_torch(self.torch)
+        if self.numpy is not None and (numpy := sys.modules.get("numpy.random")):
+            numpy.set_state(self.numpy)
+
+
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
     """Puts the generators back as they were."""
-    numpy = sys.modules.get("numpy.random")
-    states = random.getstate(), torch.get_rng_state(), numpy.get_state() if numpy else None
+    states = States.now()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        torch.set_rng_state(states[1])
-        if numpy:
-            numpy.set_state(states[2])
+        states.restore()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from instep.probe.session import Session
 from instep.probe.torch import compilers, stand_in
-from instep.probe.torch.adapter import calls, idle_steps, shutdown
+from instep.probe.torch.adapter import calls, idle_steps, options, shutdown
 from instep.probe.torch.adapter.draws import Draws
 from instep.probe.torch.adapter.fetching import Fetching
 from instep.probe.torch.adapter.group import Group
@@ -12,23 +12,31 @@ from instep.probe.torch.adapter.launchers import Launchers
 from instep.probe.torch.adapter.loaders import Loaders
 from instep.probe.torch.adapter.loop import Loop
 from instep.probe.torch.adapter.models import Models
+from instep.probe.torch.adapter.operations import Operations
 from instep.probe.torch.adapter.passes import Passes
 from instep.probe.torch.adapter.weights import Weights
-from instep.probe.torch.controls import dropout, kinks, precision, seeded_samples
-from instep.probe.torch.controls.batch_size import MatchedBatchSize
-from instep.probe.torch.controls.batchnorm import BatchNormByRank, ResetStatistics
+from instep.probe.torch.controls import batch_size, dropout, kinks, precision, seeded_samples, whole_batches
+from instep.probe.torch.controls.batchnorm import BatchNormByRank, ResetStatistics, ignore_the_batch
 from instep.probe.torch.controls.epochs import ListedEpochs
 from instep.probe.torch.controls.matched_samples import MatchedSamples
 from instep.probe.torch.controls.pins import Pins
 from instep.probe.torch.controls.replayed_draws import ReplayedDraws
+from instep.probe.torch.controls.replayed_tape import ReplayedTape
+from instep.probe.torch.controls.shaken_evaluation import ShakenEvaluation
 from instep.probe.torch.controls.shards import Shards
 from instep.probe.torch.controls.start import RedrawnWeights, RescaledWeights
-from instep.probe.torch.observers import layers, reductions
+from instep.probe.torch.events import Operation
+from instep.probe.torch.observers import layers
 from instep.probe.torch.observers.backward_passes import BackwardObserver
+from instep.probe.torch.observers.own_gradients import OwnGradientObserver
 from instep.probe.torch.observers.randomness import RandomnessObserver
+from instep.probe.torch.observers.reductions import ReductionObserver
 from instep.probe.torch.observers.samples import SampleObserver
+from instep.probe.torch.observers.schedules import ScheduleObserver
 from instep.probe.torch.observers.steps import StepObserver
+from instep.probe.torch.observers.tapes import TapeObserver
 from instep.probe.torch.observers.tensors import TensorObserver
+from instep.probe.torch.observers.unoptimized import UnoptimizedObserver
 
 
 def install(session: Session) -> None:
@@ -44,9 +52,12 @@ def install(session: Session) -> None:
     weights, draws = Weights(session, models), Draws(session, fetching)
     _control(session, models, weights, fetching, draws)
     _observe(session, models, weights, passes, draws)
-    # These two patch only what somebody listens to, so they come last.
+    options.install(session)
+    # These patch only what somebody listens to, so they come last.
     Loop(session, group, fetching, passes)
     calls.install(session, models)
+    if session.events.is_heard(Operation):
+        Operations(session)
     if plan.restart:
         from instep.probe.torch.restarts import install as restarts
 
@@ -59,10 +70,13 @@ def _control(session: Session, models: Models, weights: Weights, fetching: Fetch
         shards = Shards(session)
         if controls.matched_samples:
             MatchedSamples(session)
+            whole_batches.install(session)
         if controls.matched_batch_size:
-            MatchedBatchSize(session)
+            batch_size.install(session)
         if controls.replayed_draws:
             ReplayedDraws(session, draws, shards)
+        if controls.replayed_tape:
+            ReplayedTape(session)
         if controls.batchnorm_by_rank:
             BatchNormByRank(session, models, weights, shards)
     if controls.read_ahead or controls.short_epochs:
@@ -73,6 +87,14 @@ def _control(session: Session, models: Models, weights: Weights, fetching: Fetch
         dropout.install(session)
     if controls.float32:
         precision.install(session, models)
+    if controls.no_low_rank:
+        precision.leave_out_hooks(session, "powerSGD")
+    if controls.no_compile:
+        compilers.turn_off()
+    if controls.no_statistics:
+        ignore_the_batch()
+    if controls.shaken_evaluation:
+        ShakenEvaluation(session)
     if controls.smooth_kinks:
         kinks.install()
     if controls.redrawn_weights:
@@ -91,9 +113,15 @@ def _observe(session: Session, models: Models, weights: Weights, passes: Passes,
     layers.install(session, weights)
     if observed.tensors:
         TensorObserver(session, models, weights)
+        UnoptimizedObserver(session, models, weights)
+    if observed.own_gradients:
+        OwnGradientObserver(session, models, weights)
+    if observed.tape:
+        TapeObserver(session)
     if observed.backward_passes:
         BackwardObserver(session, models, weights)
     if observed.reductions:
-        reductions.install(session, weights)
+        ReductionObserver(session, weights)
+    ScheduleObserver(session)
     RandomnessObserver(session, draws)
     StepObserver(session)  # last, as it writes what the others have filled in

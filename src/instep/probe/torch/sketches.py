@@ -14,6 +14,8 @@ from instep.probe.sketches import PADDED_WIDTH, SIGN_PERIOD, WIDTH, sign_start
 from instep.records.trace import BUCKETS, Sketch, pack
 
 CHUNK = 128 * WIDTH
+_GLANCE = 16  # elements
+HALF = (torch.float16, torch.bfloat16)
 
 
 def random_integers(count: int, high: int, seed: int) -> torch.Tensor:
@@ -121,6 +123,12 @@ class Sketcher:
 
     def packed(self) -> dict[str, Sketch]:
         return {name: pack(values) for name, values in self.values().items()}
+
+
+def glance(tensor: torch.Tensor) -> torch.Tensor:
+    """A few of its elements."""
+    flat = Shard.of(tensor).flat()
+    return flat[:: flat.numel() // _GLANCE | 1].clone()
 
 
 def sketch_all(tensors: dict[str, torch.Tensor]) -> dict[str, Sketch]:

@@ -1,7 +1,14 @@
 """The lines under the findings: what matched, what was covered, and what was controlled."""
 
-from instep.render.steps.phrases import one_digit
+import shlex
+
+from instep.records.results import Verdict
+from instep.render.steps import unchecked
+from instep.render.steps.phrases import counted, one_digit, some
+from instep.stepcheck.binding import GrowsWithTheBatch
+from instep.stepcheck.comparison import Comparison
 from instep.stepcheck.diagnosis import Diagnosis
+from instep.stepcheck.measure.replay import Replay
 from instep.stepcheck.measure.table import Table
 from instep.stepcheck.sides import Side
 
@@ -10,9 +17,10 @@ _MATCHED |= {"lr": "learning rates", "update": "updates", "buffer": "buffers"}
 
 
 def details(diagnosis: Diagnosis) -> list[str]:
-    table = diagnosis.table
-    lines = _matched_until(diagnosis) if diagnosis.faults else [] if diagnosis.undecided else _coverage(table)
-    return [*lines, *_controls(table.candidate, table.reference)]
+    lines = _matched_until(diagnosis) if diagnosis.faults else []
+    if diagnosis.verdict == Verdict.PASS:
+        lines = [*_coverage(diagnosis.comparison), f"Not checked: {'; '.join(unchecked.topics(diagnosis))}."]
+    return [*lines, *_arguments(diagnosis), *_controls(diagnosis.comparison)]
 
 
 def _matched_until(diagnosis: Diagnosis) -> list[str]:
@@ -24,40 +32,37 @@ def _matched_until(diagnosis: Diagnosis) -> list[str]:
     return [f"Matched until then: {', '.join(matched)}."] if matched else []
 
 
-def _coverage(table: Table) -> list[str]:
-    candidate, reference, figures = table.candidate, table.reference, table.figures
-    records = candidate.records[: len(reference.records)]
-    passes = candidate.traces[0].passes
-    totals = [sum(step.samples for step in steps) for steps in records]
-    epochs = records[-1][0].epoch + 1
-    evaluated = candidate.facts.evaluates or any(not one.training and one.finished for one in passes)
-    reached = {"an evaluation": evaluated}
-    if any(one.training for one in passes):
-        ended = epochs > 1 or any(one.training and one.finished for one in passes)
-        reached = {"a second epoch": epochs > 1, "the end of an epoch": ended, **reached}
-    covered = [_count(records[-1][0].step + 1, "step"), _count(len(table.ratios), "tensor")]
-    covered += [_count(epochs, "epoch")] * any(one.training for one in passes)
-    covered += ["a short last batch"] * (min(totals) < max(totals)) + ["evaluation"] * evaluated
-    if names := sorted(figures.matched):
-        covered.append(f"logged {', '.join(names[:6])}{' and more' * (len(names) > 6)}")
-    lines = [f"Covered: {', '.join(covered)}.", _sensitivity(table)]
-    end = candidate.traces[0].end
-    if end and end.reason == "budget" and (missed := [what for what, seen in reached.items() if not seen]):
-        lines.append(f"Not reached within the budget of steps: {', '.join(missed)}.")
-    if evaluated and not figures.matched and not figures.gaps:
-        lines.append("No evaluation figure was compared: only values that reach a logger are.")
-    if skipped := sorted(figures.skipped):
-        lines.append(f"Not compared, as the sides evaluated other samples or noise: {', '.join(skipped)}.")
-    if table.updates_until is not None:
-        lines.append(
-            f"Updates were compared before step {table.updates_until} only: the optimizers' states part there."
-        )
-    if len(candidate.records) != len(reference.records):
-        counts = [side.records[-1][0].step + 1 for side in (candidate, reference)]
-        lines.append(f"The script ended after {counts[0]} steps, and the reference after {counts[1]}.")
-    if candidate.facts.clips and not any(step.before_clipping for steps in records for step in steps):
-        lines.append("Clipping never engaged, so it was not checked.")
-    return lines
+def _coverage(comparison: Comparison) -> list[str]:
+    table, ends = comparison.table, comparison.ends
+    candidate, tables = table.candidate, [table, *filter(None, [ends])]
+    steps, tensors = min(candidate.steps, table.reference.steps), len(table.ratios)
+    if comparison.set_aside and table.replay:
+        steps, tensors = candidate.steps, table.replay.agreeing[0].tensors
+    covered = [counted(steps, "step"), counted(tensors, "tensor")]
+    if candidate.epochs:
+        covered.append(counted(max(one.candidate.records[-1][0].epoch + 1 for one in tables), "epoch"))
+    sizes = [{one.candidate.samples(record) for record in range(len(one.candidate.records))} for one in tables]
+    covered += ["a short last batch"] * any(len(found) > 1 for found in sizes)
+    covered += ["evaluation"] * any(unchecked.has_evaluated(one.candidate) for one in tables)
+    covered += ["the whole schedule"] * table.rates.foretold
+    if not comparison.not_joined and (names := set().union(*(one.figures.matched for one in tables))):
+        covered.append(f"logged {some(names)}")
+    is_excused = comparison.set_aside or any(isinstance(one, GrowsWithTheBatch) for one in comparison.evidence)
+    lines = [f"Covered: {', '.join(covered)}."]
+    lines += [_sensitivity(table)] if table.sensitivities and not is_excused else []
+    return lines + ([_replayed(table.replay)] if table.replay and table.replay.agreeing else [])
+
+
+def _replayed(replay: Replay) -> str:
+    steps = counted(len(replay.agreeing), "step")
+    return f"In {steps} with the script's own precision and randomness, one process got the same gradient as a rank."
+
+
+def _arguments(diagnosis: Diagnosis) -> list[str]:
+    reference = diagnosis.reference
+    if reference is None or reference.args == diagnosis.candidate.args:
+        return []
+    return [f"The reference's arguments: {shlex.join(reference.concealer.words(reference.args)) or 'none'}"]
 
 
 def _sensitivity(table: Table) -> str:
@@ -69,14 +74,16 @@ def _sensitivity(table: Table) -> str:
     return f"{line}. The largest gap was {one_digit(largest) if largest else 0}."
 
 
-def _controls(candidate: Side, reference: Side) -> list[str]:
+def _controls(comparison: Comparison) -> list[str]:
+    candidate, reference = comparison.table.candidate, comparison.table.reference
     facts = candidate.facts
     controls: list[str] = [control.value for control in dict.fromkeys([*facts.controls, *reference.facts.controls])]
-    if batch := _batch(candidate, reference):
-        controls.append(batch)
-    passes = candidate.traces[0].passes if candidate.traces else []
+    if batch := "" if comparison.not_joined else _batch(candidate, reference):
+        controls.append(batch + (f", by {reference.facts.given_option}" if reference.facts.given_option else ""))
+    passes = (comparison.ends or comparison.table).candidate.traces[0].passes if candidate.traces else []
     if short := next((one for one in passes if one.training and one.dropped), None):
-        controls.append(f"epochs shortened from {(short.length or 0) + short.dropped} to {short.length} batches")
+        where = " in a further run" * bool(comparison.ends)
+        controls.append(f"epochs shortened from {(short.length or 0) + short.dropped} to {short.length} batches{where}")
     controls += ["augmentation seeded per sample"] * facts.augmentation
     controls += ["the candidate's samples copied to the reference"] * facts.exported
     by_shard = facts.batchnorm and bool(candidate.records) and candidate.world > 1 == reference.world
@@ -96,7 +103,3 @@ def _batch(candidate: Side, reference: Side) -> str:
         return ""
     parts = f"{len(counts)} x {counts[0]}" if len(set(counts)) == 1 else " + ".join(map(str, counts))
     return f"reference batch {total} = {parts}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -2,7 +2,7 @@
 
 from instep.render.steps.phrases import Words
 from instep.stepcheck.evidence import Evidence
-from instep.stepcheck.rules.missing_samples import SamplesMissing
+from instep.stepcheck.rules.missing_samples import EndsEarly, SamplesMissing
 from instep.stepcheck.rules.pipelines import ArraysInOneOrder, PipelinesOverlap
 from instep.stepcheck.rules.randomness import SameOrder, SameRandomness
 from instep.stepcheck.rules.sharding import NotSharded, Overlap, Padded, WorkersRepeat
@@ -51,6 +51,12 @@ def words(found: Evidence) -> Words | None:
                 f"An epoch covers {found.samples} samples over all ranks, where the reference's has "
                 f"{'at least ' * found.at_least}{found.expected}.",
                 "The data may be sharded twice, as by a DistributedSampler under Accelerate. Shard it in one place.",
+            )
+        case EndsEarly(end=end):
+            return Words(
+                f"The training ends after {end.samples} samples, where the reference goes on to "
+                f"{'at least ' * end.at_least}{end.reference_samples}.",
+                "Look for a condition to stop, or an exception that is caught, that depends on the number of ranks.",
             )
         case SameOrder():
             return Words(

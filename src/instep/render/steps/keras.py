@@ -4,6 +4,7 @@ from instep.render.steps.phrases import Words
 from instep.render.steps.tensors import REDUCE_STATE, WHOLE_BATCHES
 from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.rules.buffers import BuffersDiffer
+from instep.stepcheck.rules.missing_samples import EndsEarly
 from instep.stepcheck.rules.not_finite import StatisticsOfNothing
 from instep.stepcheck.sides import Side
 
@@ -32,7 +33,7 @@ def reworded(words: Words, found: Evidence, side: Side) -> Words:
     message, hint = words
     if side.facts.keras_on_torch and found.cause == "unequal-weighting":
         hint = "Keras deals whole batches to the ranks, and weights them equally: make them all one size."
-    if not side.on_tensorflow or found.weight == "undecided":
+    if not side.on_tensorflow or isinstance(found, EndsEarly) or found.weight == "undecided":
         return Words(message, hint)
     keras_3 = side.traces[0].header.framework == "keras"
     hint = REDUCE_STATE if isinstance(found, BuffersDiffer) else _HINTS.get(found.cause, hint)

@@ -1,5 +1,6 @@
 """What the step check's messages have in common."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from instep.stepcheck.evidence import InTensors
@@ -22,3 +23,11 @@ def first(tensor: str | None, gap: float | None, limit: float | None) -> str:
 
 def in_tensors(what: str, found: InTensors) -> str:
     return f"{what} in {found.count} of {found.total} tensors.\n{first(found.tensor, found.observed, found.limit)}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:6]) + " and more" * (len(names) > 6)

@@ -6,6 +6,7 @@ from instep.render.steps.phrases import Words
 from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.rules.schedule import (
     DecidesLocally,
+    RateDiffers,
     RateScaled,
     ScheduleApart,
     ScheduleDiffers,
@@ -29,12 +30,18 @@ def words(found: Evidence) -> Words | None:
             )
         case ScheduleDiffers(gap=gap):
             before = "" if math.isclose(gap.factor, 1) else f"; until now it was {gap.factor:.4g} times as large"
+            hint = "The schedule must have the same length and shape, whatever the number of ranks."
+            if isinstance(found, ScheduleOfShortEpochs):
+                hint = "The missing samples explain that if the schedule is sized by the epoch. Mend those first."
+            elif gap.advances and gap.is_stepped_otherwise:
+                hint = f"Its scheduler has advanced {gap.advances[0]} times, and the reference's {gap.advances[1]}."
             return Words(
-                f"The learning rate is {gap.candidate:.6g}, and the reference's {gap.reference:.6g}{before}.",
-                "The missing samples explain that if the schedule is sized by the epoch. Mend those first."
-                if isinstance(found, ScheduleOfShortEpochs)
-                else "The scheduler must advance once per optimizer step, over the same total, whatever the number of "
-                "ranks.",
+                f"The learning rate is {gap.candidate:.6g}, and the reference's {gap.reference:.6g}{before}.", hint
+            )
+        case RateDiffers():
+            return Words(
+                f"The learning rate is {found.observed:.4g} times the reference's throughout.",
+                "No scaling rule explains that: it is not the ratio of the ranks or of the batches, nor its root.",
             )
         case RateScaled():
             return Words(

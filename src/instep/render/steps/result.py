@@ -6,7 +6,7 @@ from dataclasses import replace
 from instep.launch.training import broken, count_ranks
 from instep.records.results import CheckResult, GapMap, Verdict
 from instep.records.setups import Devices
-from instep.render.steps import coverage
+from instep.render.steps import coverage, unchecked
 from instep.render.steps.findings import as_finding
 from instep.stepcheck.diagnosis import Diagnosis
 from instep.stepcheck.measure.table import Table
@@ -16,6 +16,8 @@ from instep.stepcheck.sides import Side
 
 def as_result(ending: Diagnosis | Stopped, ran_on: Devices | None = None) -> CheckResult:
     result = _diagnosed(ending) if isinstance(ending, Diagnosis) else _stopped(ending)
+    if not isinstance(ending, Diagnosis) and any(one.dropped for t in ending.training.traces for one in t.passes):
+        result.details.insert(0, "Epochs were shortened to reach their end, so the script's own steps are later ones.")
     if ran_on:
         result.details.append(f"Ran on {ran_on.describe()}.")
     return result
@@ -31,6 +33,7 @@ def _diagnosed(diagnosis: Diagnosis) -> CheckResult:
         summary=_summary(diagnosis),
         findings=findings,
         details=coverage.details(diagnosis),
+        unchecked=unchecked.topics(diagnosis) if diagnosis.verdict == Verdict.PASS else [],
         gaps=_gap_map(diagnosis.table),
     )
 
@@ -38,7 +41,9 @@ def _diagnosed(diagnosis: Diagnosis) -> CheckResult:
 def _summary(diagnosis: Diagnosis) -> str:
     candidate, reference, table = diagnosis.candidate, diagnosis.reference, diagnosis.table
     against = "the accepted trace"
-    if reference:
+    if diagnosis.comparison.not_joined:
+        against = "themselves, with the samples dealt another way"
+    elif reference:
         other = f"{reference.title} on " * (reference.title != candidate.title)
         against = f"{other}{count_ranks(table.reference.world or reference.ranks)}"
     return f"{candidate.title}: {count_ranks(table.candidate.world or candidate.ranks)} against {against}"

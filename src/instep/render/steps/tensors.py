@@ -5,7 +5,7 @@ from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.rules.buffers import BuffersDiffer, NotSynchronized, StatisticsPerRank
 from instep.stepcheck.rules.not_finite import NotFinite, ReferenceNotFinite, StatisticsOfNothing
 from instep.stepcheck.rules.start import IdleApart, ModelsDiffer, Redrawn, StartApart, StartDiffers
-from instep.stepcheck.rules.updates import MovedOtherwise, NotHeld, Unchanged, UpdateDiffers
+from instep.stepcheck.rules.updates import ChangedApart, MovedOtherwise, NotHeld, Unchanged, UpdateDiffers, UpdatesApart
 
 WHOLE_BATCHES = "Use a global batch that divides by the replicas, and drop a short last one (drop_remainder=True)."
 REDUCE_STATE = "Running state that is computed from a batch must be reduced across the replicas."
@@ -71,6 +71,21 @@ def _update(found: Evidence) -> Words | None:
             if changed or ours != theirs:
                 hint = f"The optimizers differ: {'; '.join(changed) or f'{ours} against {theirs}'}."
             return Words(in_tensors("From the same gradient the update differs", found), hint)
+        case UpdatesApart():
+            return Words(
+                in_tensors("From the same gradient the ranks make different updates", found),
+                "Compare the optimizer's settings and state between the ranks.",
+            )
+        case ChangedApart(unchanged_on=[rank, *_]):
+            return Words(
+                f"Several ranks compute with {found.model}, but rank {rank} never updates it.\nFirst: {found.tensor}.",
+                "Update it on every rank, or broadcast it before it is used.",
+            )
+        case ChangedApart():
+            return Words(
+                f"No optimizer holds {found.model}, and each rank changes it in its own way.\nFirst: {found.tensor}.",
+                "Reduce what goes into its update across the ranks.",
+            )
         case MovedOtherwise():
             return Words(
                 f"After the optimizer's step, the script changes {found.tensor} otherwise than the reference does.",

@@ -5,7 +5,7 @@ from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.obstacles import NoTraining, RanksMissing, Unsupported, Unwatched
 from instep.stepcheck.rules.nothing_compared import NothingCompared, Reason
 from instep.stepcheck.rules.other_samples import OtherSamples
-from instep.stepcheck.rules.unexplained import OtherDraws, TooCoarse
+from instep.stepcheck.rules.unexplained import JoinedByRows, OtherDraws, TooCoarse
 
 _NO_STEP = "It may have resumed from a finished checkpoint, or may change its weights without an optimizer."
 _NOTHING_COMPARED: dict[Reason, Words] = {
@@ -25,6 +25,10 @@ _NOTHING_COMPARED: dict[Reason, Words] = {
 }
 
 
+def source(found: OtherDraws) -> str:
+    return found.call or "a generator or other state of each rank's own"
+
+
 def words(found: Evidence) -> Words | None:
     match found:
         case NothingCompared():
@@ -38,13 +42,18 @@ def words(found: Evidence) -> Words | None:
             )
         case OtherDraws():
             return Words(
-                f"The gradients differ, but the sides could not be given the same random numbers in {found.call}.",
+                f"The gradients differ, but the sides could not be given the same random numbers in {source(found)}.",
                 "Turn that randomness off for the check, or draw it per sample with torch.rand or torch.randn.",
+            )
+        case JoinedByRows():
+            return Words(
+                "The gradients differ, but the data set makes its own batches, which may not join row by row.",
+                "Give the reference the global batch through its own arguments (--reference-args).",
             )
         case TooCoarse():
             return Words(
-                f"The gradients differ, but the weights are {found.dtype}, whose rounding can explain that.",
-                "Run the check with the script's option for float32 weights.",
+                "The gradients differ, but the script only runs in half precision, whose rounding can explain that.",
+                "Run the check with the script's option for float32.",
             )
         case Unsupported():
             return Words(

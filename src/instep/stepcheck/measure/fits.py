@@ -1,6 +1,5 @@
 """The shape of a gradient's gap: which factor, or which weights on the ranks' parts, would close it."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,10 +7,10 @@ import numpy as np
 
 from instep.stepcheck.measure.gaps import Gap
 from instep.stepcheck.measure.gradients import StepGradients
-from instep.stepcheck.measure.rounding import relative
-from instep.stepcheck.sides import Array, norm, whole_model
+from instep.stepcheck.measure.rounding import is_about, relative
+from instep.stepcheck.sides import Array, multiple, norm, whole_model
 
-_EXACT_FIT = 3e-4
+_EXACT_FIT, _COARSE_FIT = 3e-4, 8e-2
 
 Count = Literal["rank", "accumulation"]
 
@@ -33,7 +32,8 @@ class RanksApart:
     gap: Gap
     from_reference: Gap  # of their mean, in the same tensors
     mean_matches: bool  # the reference's gradient, before clipping
-    only_by_a_factor: bool  # they are multiples of each other, or were the same until they were clipped
+    only_once_clipped: bool
+    multiples: list[float] | None  # of rank 0's gradient, if they differ in nothing else
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ def ranks_apart(step: StepGradients) -> RanksApart | None:
         gap=gap,
         from_reference=step.final.gap(places, step.candidate.ranks),
         mean_matches=bool((step.unclipped.gaps[places] <= step.unclipped.limits[places]).all()),
-        only_by_a_factor=_each_rank_is_a_multiple(step) or (step.clipped and not step.unclipped.apart),
+        only_once_clipped=step.clipped and not step.unclipped.apart,
+        multiples=_multiples(step),
     )
 
 
@@ -80,7 +81,7 @@ def factor(step: StepGradients) -> Factor | None:
     ours, theirs = gradients.mean[gradients.outside], gradients.reference[gradients.outside]
     if not theirs.any() or not ours.any():
         return None
-    value = float((ours * theirs).sum() / (theirs * theirs).sum())
+    value = multiple(ours, theirs)
     equals = _count_equal_to(value, step)
     fits = (norm(ours - value * theirs) <= gradients.limits[gradients.outside] * max(1.0, abs(value))).all()
     if not fits or (np.count_nonzero(theirs) < 2 and not equals):  # some factor fits any single number
@@ -96,7 +97,7 @@ def _count_equal_to(value: float, step: StepGradients) -> Count | None:
         (step.reference.records[step.record][0].backwards, "accumulation"),
     ]
     for number, count in counts:
-        if number > 1 and any(math.isclose(value, one, rel_tol=1e-3) for one in (number, 1 / number)):
+        if number > 1 and any(is_about(value, one, coarse=step.coarse) for one in (number, 1 / number)):
             return count
     return None
 
@@ -104,8 +105,13 @@ def _count_equal_to(value: float, step: StepGradients) -> Count | None:
 def _shares(step: StepGradients) -> list[float] | None:
     parts, theirs = step.candidate.parts(step.record), step.reference.parts(step.record)
     target = theirs.sum(axis=0) if len(theirs) else whole_model(step.names, step.unclipped.reference)
-    weights = _fit(parts, target)
-    if weights is None or not _unequal(weights) or norm(parts.sum(axis=0) - target) <= _EXACT_FIT * norm(target):
+    closeness = _COARSE_FIT if step.coarse else _EXACT_FIT
+    weights = _fit(parts, target, closeness)
+    if (
+        weights is None
+        or not _unequal(weights, closeness)
+        or norm(parts.sum(axis=0) - target) <= closeness * norm(target)
+    ):
         return None
     return [float(share) for share in weights / weights.sum()]
 
@@ -123,21 +129,22 @@ def _parts_shortened(step: StepGradients) -> bool:
     return weights is not None and _unequal(weights) and bool(weights.max() <= 1 + 1e-3)
 
 
-def _each_rank_is_a_multiple(step: StepGradients) -> bool:
+def _multiples(step: StepGradients) -> list[float] | None:
     flat = step.final.ranks.reshape(step.candidate.world, -1)
     if np.count_nonzero(flat[0]) < 4 or not flat.any(axis=1).all():
-        return False
-    return all(_fit(flat[:1], rank) is not None for rank in flat[1:])
+        return None
+    fitted = [float(weights[0]) for rank in flat if (weights := _fit(flat[:1], rank)) is not None]
+    return fitted if len(fitted) == len(flat) else None
 
 
-def _fit(parts: Array, target: Array) -> Array | None:
+def _fit(parts: Array, target: Array, closeness: float = _EXACT_FIT) -> Array | None:
     """The weights with which the parts add up to the target, if they do so exactly and not for lack of dimensions."""
     parts = parts[parts.any(axis=1)]
     if not len(parts) or np.count_nonzero(target) < len(parts) + 2 or not np.isfinite(parts).all():
         return None
     weights = np.linalg.lstsq(parts.T, target, rcond=None)[0]
-    return np.asarray(weights) if norm(weights @ parts - target) <= _EXACT_FIT / 10 * norm(target) else None
+    return np.asarray(weights) if norm(weights @ parts - target) <= closeness / 10 * norm(target) else None
 
 
-def _unequal(weights: Array) -> bool:
-    return bool(weights.min() > -1e-3 and weights.max() > weights.min() * (1 + 1e-3))
+def _unequal(weights: Array, closeness: float = _EXACT_FIT) -> bool:
+    return bool(weights.min() > -1e-3 and weights.max() > weights.min() * (1 + max(1e-3, closeness)))

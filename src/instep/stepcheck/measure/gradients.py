@@ -57,14 +57,25 @@ class StepGradients:
         unheld = set(self.steps[0].unheld)
         both = [*self.steps, *self.reference.records[self.record]]
         self.names = [name for name in names_in(both, "gradient") if name not in unheld]
+        self.coarse = self.candidate.is_coarse or self.reference.is_coarse
         self.final = self._at("gradient")
         self.clipped = any(step.before_clipping for step in both)
         self.unclipped = self._at("before_clipping") if self.clipped else self.final
 
     def _at(self, field: str) -> Gradients:
         reference = self.reference.sketches(self.record, field, self.names).mean(axis=0)
-        limits = self.noise.widen("gradient", self.names, rounding.gradient_limits(reference))
-        return Gradients(self.names, self.candidate.sketches(self.record, field, self.names), reference, limits)
+        limits = self.noise.widen("gradient", self.names, rounding.gradient_limits(norm(reference), coarse=self.coarse))
+        ranks = self.candidate.sketches(self.record, field, self.names)
+        if self._is_reduced_by_the_optimizer:
+            ranks[:] = ranks.mean(axis=0)
+        return Gradients(self.names, ranks, reference, limits)
+
+    @cached_property
+    def _is_reduced_by_the_optimizer(self) -> bool:
+        """Then the ranks make the same update from their own gradients."""
+        if not self.candidate.facts.reduces_in_step:
+            return False
+        return not rounding.ranks_apart(self.candidate.sketches(self.record, "update", self.names)).any()
 
     @cached_property
     def telling(self) -> Gradients:
@@ -82,8 +93,9 @@ class StepGradients:
             return None
         # A script that sums the ranks' gradients by hand also sums their losses.
         factors = (1, self.candidate.world / self.reference.world)
-        agree = any(math.isclose(ours * one, theirs, rel_tol=rounding.OF_A_VALUE / 5, abs_tol=1e-7) for one in factors)
-        return Losses(ours, theirs, agree)
+        limit = rounding.OF_A_VALUE * (rounding.IN_HALF_PRECISION if self.coarse else 1 / 5)
+        close = [math.isclose(ours * one, theirs, rel_tol=limit, abs_tol=1e-7) for one in factors]
+        return Losses(ours, theirs, agree=any(close), are_equal=close[0])
 
     @property
     def same_loss(self) -> bool:
@@ -105,4 +117,5 @@ class StepGradients:
 class Losses:
     candidate: float  # the mean over its ranks
     reference: float
-    agree: bool
+    agree: bool  # as they are, or summed over the ranks
+    are_equal: bool

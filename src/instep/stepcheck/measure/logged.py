@@ -1,25 +1,20 @@
-"""The figures that the script logs, against the reference's."""
+"""The figures that the script logs, against the reference's. A figure is known by what moves it, not by its name."""
 
 import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Literal
 
 from instep.records.trace import NO_LOADER, PLATEAU, Logged, Pass, RankTrace
 from instep.stepcheck.measure import rounding
 from instep.stepcheck.sides import Side
 
-_ABOUT_THE_RUN = re.compile(
-    r"time|second|_ms\b|per_sec|/s\b|speed|throughput|mfu|flop|memory|\bmem|\beta\b|elapsed|duration|hp_metric"
-    r"|(^|[^a-z])(lr|learning.rate|epoch|step|iter(ation)?|rank|world.size|batch.size)s?$"
-)
-_OF_TRAINING = re.compile(r"train|grad")
-_OF_EVALUATION = re.compile(r"(^|[^a-z])(val|valid|validation|eval|test|dev)($|[^a-z])")
-_OF_QUALITY = re.compile(r"loss|acc|auc|auroc|f1|ppl|perplexity|precision|recall|mse|mae|bleu|iou|error")
 LIMIT = rounding.OF_A_VALUE / 5
+_MOST_RUN_WHOLE = 2000  # batches of an evaluation
 
 Key = tuple[str, int, int]  # name, step, which occurrence in that step
+Source = Literal["loss", "evaluation", "unknown"]  # rank 0's training loss, an evaluation's predictions, or anything
 
 
 @dataclass(frozen=True)
@@ -28,13 +23,12 @@ class FigureGap:
 
     entry: Logged  # rank 0's
     expected: float
-    of_evaluation: bool
-    of_quality: bool  # by its name; another figure may be a timing
-    # The rest is about an evaluation.
-    only_on_rank_0: bool = False
-    ranks_apart: bool = False
-    sharded: bool = False
-    samples: tuple[int, int] = (0, 0)  # that the ranks evaluated, and the reference
+    source: Source
+    only_on_rank_0: bool
+    ranks_apart: bool
+    sharded: bool  # the evaluation before it
+    samples: tuple[int, int]  # that the ranks evaluated, and the reference
+    shaken: bool = False  # the values are those of a shaken evaluation, as the plain ones showed nothing
     equals_rank_0s_shard: bool = False  # known once the reference has evaluated that shard alone
 
 
@@ -42,53 +36,99 @@ class FigureGap:
 class Figures:
     gaps: dict[str, FigureGap] = field(default_factory=dict)
     matched: set[str] = field(default_factory=set)
+    # The same on both sides, which proves nothing: zero throughout, or logged with no collective since a sharded pass.
+    unproven: set[str] = field(default_factory=set)
     skipped: set[str] = field(default_factory=set)  # as the two sides did not evaluate the same samples
-    shortened: set[str] = field(default_factory=set)  # loaders whose shortening may be why
+    shortened: set[str] = field(default_factory=set)  # evaluation loaders that could be run whole
 
-    @property
-    def of_evaluations(self) -> dict[str, FigureGap]:
-        return {name: gap for name, gap in self.gaps.items() if gap.of_evaluation}
+    def of(self, *sources: Source) -> dict[str, FigureGap]:
+        return {name: gap for name, gap in self.gaps.items() if gap.source in sources}
+
+    def without(self, names: set[str]) -> "Figures":
+        gaps = {name: gap for name, gap in self.gaps.items() if name not in names}
+        return replace(self, gaps=gaps, unproven=self.unproven - names, skipped=self.skipped - names)
 
 
-def compare_figures(candidate: Side, reference: Side, *, ignored: set[str], only: Collection[str] | None) -> Figures:
-    """`only` names the figures of evaluations that differed in an earlier run too; no others count."""
-    result = Figures()
+def compare_figures(candidate: Side, reference: Side) -> Figures:
+    result, coarse = Figures(), candidate.is_coarse or reference.is_coarse
     ranks, expected = [_values(trace) for trace in candidate.traces], _values(reference.traces[0])
     ours, references = _evaluations(candidate), _evaluations(reference)
+    sharded = {step: any(passes) and _is_sharded(passes) for step, passes in ours.items()}
     comparable: dict[int, bool] = {}
+    proven: set[str] = set()
     for key, entry in ranks[0].items():
-        name = entry.name
-        if key not in expected or name in ignored or name in result.gaps or _ABOUT_THE_RUN.search(name.lower()):
+        name, step = entry.name, entry.step
+        if key not in expected or name in result.gaps:
             continue
         theirs, others = expected[key].value, [rank[key].value for rank in ranks[1:] if key in rank]
-        gap = FigureGap(entry, theirs, _is_evaluation(candidate, entry), bool(_OF_QUALITY.search(name.lower())))
-        if gap.of_evaluation and entry.step not in comparable:
-            comparable[entry.step] = _same_samples(candidate, ours[entry.step], references[entry.step], result)
-        if _close(entry.value, theirs):
+        if _close(entry.value, theirs, coarse) or not (math.isfinite(entry.value) or math.isfinite(theirs)):
             result.matched.add(name)
-        elif not math.isfinite(entry.value) and not math.isfinite(theirs):
+            is_unreduced = not entry.collectives and entry.source != "keras"
+            if entry.evaluated and sharded.get(step) and (is_unreduced or not entry.value):
+                result.unproven.add(name)
+            else:
+                proven.add(name)
             continue
-        elif not gap.of_evaluation:
-            if candidate.world > 1 and gap.of_quality:
-                result.gaps[name] = gap
-        elif not comparable[entry.step]:
+        source = _source(candidate, entry)
+        if source != "loss" and step not in comparable:
+            comparable[step] = _same_samples(candidate, ours[step], references[step], result)
+        if source != "loss" and not comparable[step]:
             result.skipped.add(name)
-        elif only is None or name in only:
-            result.gaps[name] = replace(
-                gap,
-                only_on_rank_0=not others,
-                ranks_apart=any(not _close(value, entry.value) for value in others),
-                sharded=_is_sharded(ours[entry.step]),
-                samples=(len(_marks(ours[entry.step])), len(_marks(references[entry.step]))),
-            )
-    return replace(result, matched=result.matched - {*result.gaps, *result.skipped})
+            continue
+        result.gaps[name] = FigureGap(
+            entry=entry,
+            expected=theirs,
+            source=source,
+            only_on_rank_0=not others,
+            ranks_apart=any(not _close(value, entry.value) for value in others),
+            sharded=_is_sharded(ours[step]),
+            samples=(len(_marks(ours[step])), len(_marks(references[step]))),
+        )
+    doubted = {*result.gaps, *result.skipped}
+    unproven = result.unproven - proven - doubted
+    return replace(result, matched=result.matched - doubted - unproven, unproven=unproven)
+
+
+def after_shaking(figures: Figures, plain: Side, candidate: Side, reference: Side) -> Figures:
+    """The last two repeat a pair with other predictions in their evaluations. `plain` is a side of that pair.
+
+    A figure that moves with them is an evaluation's, and its gap counts if it is still there.
+    """
+    moved, shaken = _moved_by_predictions(plain, reference), compare_figures(candidate, reference)
+    gaps, cleared = dict(figures.gaps), set()
+    for name in [*figures.of("unknown", "evaluation"), *sorted(figures.unproven)]:
+        before = figures.gaps.get(name)
+        if name not in moved and not (before and before.source == "evaluation"):
+            continue
+        if again := shaken.gaps.get(name):
+            gaps[name] = replace(before or again, source="evaluation", shaken=before is None)
+        elif name not in shaken.skipped:
+            cleared.add(name)
+    # What is not zero and follows no prediction, such as a rate, was the same on both sides, and that is all.
+    cleared |= {entry.name for entry in plain.traces[0].logged if entry.value} & figures.unproven - set(gaps)
+    result = replace(figures, gaps=gaps, unproven=figures.unproven - set(gaps)).without(cleared)
+    return replace(result, matched=figures.matched | cleared)
+
+
+def of_evaluations(figures: Figures, plain: Side, shaken: Side) -> Figures:
+    """Where only one side can be run again: marks the gaps in the figures that move with its predictions."""
+    moved = _moved_by_predictions(plain, shaken) & set(figures.of("unknown"))
+    return replace(figures, gaps=figures.gaps | {n: replace(figures.gaps[n], source="evaluation") for n in moved})
+
+
+def _moved_by_predictions(plain: Side, shaken: Side) -> set[str]:
+    """Nothing, if shaking has reached the training, as through a teacher."""
+    losses = [
+        (plain.loss(at) or 0.0, shaken.loss(at) or 0.0) for at in range(min(len(plain.records), len(shaken.records)))
+    ]
+    return unsteady(plain, shaken) if all(_close(*both, plain.is_coarse) for both in losses) else set()
 
 
 def against_one_shard(figures: Figures, candidate: Side, shard: Side) -> Figures:
     """`shard` is a reference that evaluated only what the candidate's rank 0 did."""
     ours, theirs = _values(candidate.traces[0]), _values(shard.traces[0])
     same = {key[0] for key in ours.keys() & theirs.keys()} - unsteady(candidate, shard)
-    equal = {name: replace(gap, equals_rank_0s_shard=name in same) for name, gap in figures.of_evaluations.items()}
+    equal = {name: replace(gap, equals_rank_0s_shard=name in same) for name, gap in figures.of("evaluation").items()}
     return replace(figures, gaps=figures.gaps | equal)
 
 
@@ -107,21 +147,26 @@ def _values(trace: RankTrace) -> dict[Key, Logged]:
     return found
 
 
-def _close(ours: float, theirs: float) -> bool:
+def _close(ours: float, theirs: float, coarse: bool = False) -> bool:
     """Figures that a logger has rounded may differ in their last digit."""
     digits = next((d for d in (3, 4) if round(ours, d) == ours != round(ours, d - 1) and round(theirs, d) == theirs), 6)
-    return math.isclose(ours, theirs, rel_tol=LIMIT, abs_tol=1.01 * 10**-digits)
+    limit = LIMIT * (rounding.IN_HALF_PRECISION if coarse else 1)
+    return math.isclose(ours, theirs, rel_tol=limit, abs_tol=1.01 * 10**-digits)
 
 
-def _is_evaluation(side: Side, entry: Logged) -> bool:
-    name = entry.name.lower()
-    if _OF_EVALUATION.search(name) or not entry.evaluated or _OF_TRAINING.search(name):
-        return bool(_OF_EVALUATION.search(name))
-    # A neutral name after an evaluation: it is the training's if the recorded losses give it, or it is a count.
-    losses = [step.loss or 0.0 for step in side.traces[0].steps if step.step < entry.step and step.epoch == entry.epoch]
-    of_training = [losses[-1], sum(losses), sum(losses) / len(losses)] if losses else []
-    is_count = entry.value == round(entry.value) and entry.value > 1 if math.isfinite(entry.value) else False
-    return not is_count and not any(math.isclose(entry.value, value, rel_tol=1e-4) for value in of_training)
+def _source(side: Side, entry: Logged) -> Source:
+    if entry.source == "keras" and entry.evaluated:  # Keras says which figures are its evaluation's
+        return "evaluation"
+    latest = [step for step in reversed(side.traces[0].steps) if step.step <= entry.step and step.loss is not None]
+    # A loss may be logged before its step has ended, and as it was before it was divided for accumulation.
+    for steps in (latest, [step for step in latest if step.step < entry.step]):
+        sums = list(accumulate(step.loss or 0.0 for step in steps))
+        running = [
+            total / by for count, total in enumerate(sums, 1) for by in (1, count, count * steps[0].backwards or 1)
+        ]
+        if any(math.isclose(entry.value, value, rel_tol=1e-6) for value in running):
+            return "loss"
+    return "unknown"
 
 
 def _evaluations(side: Side) -> dict[int, list[list[Pass]]]:
@@ -151,9 +196,10 @@ def _same_samples(side: Side, ours: list[list[Pass]], theirs: list[list[Pass]], 
     if side.facts.random_evaluation:
         return False
     seen, expected = set(_marks(ours)), set(_marks(theirs))
-    if seen == expected:
-        return True
     shortened = {one.loader for passes in ours for one in passes if one.dropped}
-    result.shortened.update(one.loader for passes in ours for one in passes if 0 < one.dropped <= 2000)
+    result.shortened.update(one.loader for passes in ours for one in passes if 0 < one.dropped <= _MOST_RUN_WHOLE)
+    if seen == expected:
+        # A script that cuts a sampler's padding off at the data set's length can't, in a shortened pass.
+        return not shortened or len(_marks(ours)) == len(_marks(theirs)) or not _is_sharded(ours)
     whole = all(one.finished for passes in (*ours, *theirs) for one in passes)
     return not shortened and whole and bool(seen) and seen < expected  # a part of the data is a fault to be named

@@ -1,5 +1,6 @@
 """How large a gap rounding can explain. docs/measurements.md has the gaps of healthy runs."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,7 @@ OF_THE_UPDATE = 1e-3
 ULPS = 1e-6  # an update is a difference of weights, and can't be more exact than they are
 OF_A_VALUE = 1e-4  # losses, logged figures, buffers, initial weights
 TIMES_THE_NOISE = 10.0
+IN_HALF_PRECISION = 200  # times the limits of a gradient or a loss: bfloat16 rounds by 2e-3, a few times in a row
 
 
 @dataclass
@@ -21,16 +23,19 @@ class Noise:
     """What an ulp's nudge did to the reference: by stage and tensor, its gap as a multiple of the usual limit."""
 
     ratios: dict[tuple[str, str], float] = field(default_factory=dict)
-    metrics: set[str] = field(default_factory=set)  # logged values that don't repeat, such as timings
 
     def widen(self, stage: str, names: list[str], limits: Array) -> Array:
         factors = [max(1.0, TIMES_THE_NOISE * self.ratios.get((stage, name), 0.0)) for name in names]
         return np.asarray(limits * factors)
 
 
-def gradient_limits(reference: Array) -> Array:
-    norms = norm(reference)
-    return np.asarray(OF_ITSELF * norms + OF_THE_WHOLE * norm(norms) + 1e-30)
+def gradient_limits(norms: Array, *, coarse: bool) -> Array:
+    return np.asarray((OF_ITSELF * norms + OF_THE_WHOLE * norm(norms)) * (IN_HALF_PRECISION if coarse else 1) + 1e-30)
+
+
+def is_about(value: float, number: float, *, coarse: bool) -> bool:
+    """For a factor between two gradients."""
+    return math.isclose(value, number, rel_tol=OF_ITSELF * (IN_HALF_PRECISION if coarse else 10))
 
 
 def ranks_apart(sketches: Array) -> Array:

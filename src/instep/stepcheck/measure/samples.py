@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from instep.launch.samples import is_sliced
+from instep.launch.samples import is_sliced, same_inputs
 from instep.records.trace import Pass, Step
 from instep.stepcheck.sides import Side
 
@@ -22,6 +22,7 @@ class SameBatches:
     batches: int  # distinct ones
     same_loss: bool
     from_a_loader: bool
+    on_purpose: bool
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,16 @@ def _same_batches(side: Side, sliced: bool) -> SameBatches | None:
         batches=len({tuple(batch(steps[0])) for steps in alike}),
         same_loss=all(len({step.loss for step in steps}) == 1 for steps in alike),
         from_a_loader=all(steps[0].fetched for steps in alike),
+        on_purpose=_share_prompts(side, alike),
     )
+
+
+def _share_prompts(side: Side, alike: list[list[Step]]) -> bool:
+    """Each rank makes other inputs of them, and either the sampler repeats them or the ranks pool what they sample."""
+    if all(same_inputs(steps[:1], steps[1:2]) for steps in alike):
+        return False
+    repeats = all(len(set(steps[0].fetched)) < len(steps[0].fetched) for steps in alike)
+    return repeats or (side.facts.samples_choices and any(steps[0].collectives for steps in alike))
 
 
 def _indexed(side: Side, passes: list[Pass]) -> IndexedEpoch | None:

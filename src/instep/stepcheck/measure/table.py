@@ -7,15 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from instep.records.trace import Step
-from instep.stepcheck.measure import logged, rounding
+from instep.stepcheck.measure import rounding
+from instep.stepcheck.measure.endings import EarlyEnd
 from instep.stepcheck.measure.finite import NonFinite
 from instep.stepcheck.measure.fits import Factor, GradientGap, RanksApart
 from instep.stepcheck.measure.gaps import Gap, PerTensor
 from instep.stepcheck.measure.gradients import Losses
 from instep.stepcheck.measure.logged import Figures
 from instep.stepcheck.measure.pipelines import Pipeline
-from instep.stepcheck.measure.rates import RateDifference
+from instep.stepcheck.measure.rates import Rates
+from instep.stepcheck.measure.replay import Replay
 from instep.stepcheck.measure.samples import Samples
+from instep.stepcheck.measure.unoptimized import Parted
 from instep.stepcheck.measure.updates import Unheld, UpdateGap
 from instep.stepcheck.measure.weights import BufferGap, Shapes
 from instep.stepcheck.sides import Side, norm
@@ -32,6 +35,7 @@ class Row:
     # These hold whatever the reference's weights are.
     unheld: Unheld | None = None
     gradients_apart: RanksApart | None = None
+    updates_apart: Gap | None = None  # from the same gradient
     # The weights that the step starts from. Only the first of the last four is measured.
     idle_apart: Gap | None = None  # between the ranks, in weights that are never trained and don't affect the step
     start_apart: Gap | None = None  # between the ranks
@@ -41,6 +45,7 @@ class Row:
     # The rest needs a gradient, and the same weights on both sides.
     comparable: bool = False
     other_samples: bool = False  # the gradients differ, but so do the samples: nothing more is measured on them
+    other_draw: str | None = None  # the gradients differ, but the sides didn't share this draw
     losses: Losses | None = None
     gradients: PerTensor | None = None
     is_zero: bool = True  # every gradient, on both sides
@@ -57,13 +62,18 @@ class Table:
     reference: Side
     samples: Samples
     pipeline: Pipeline | None  # under TensorFlow
-    rates: RateDifference | None
+    rates: Rates
+    early_end: EarlyEnd | None
+    unoptimized: Parted | None
     rows: list[Row] = field(default_factory=list)  # until either side ends or is not finite
     non_finite: NonFinite | None = None
     reference_non_finite: NonFinite | None = None
     same_weights: bool = True  # to the end. Once they part, nothing is measured against the reference
     updates_until: int | None = None  # the step from which the optimizers' states differ
     figures: Figures = field(default_factory=Figures)
+    # From further experiments, if they were made and ran.
+    replay: Replay | None = None
+    depends_on_the_deal: bool | None = None  # the loss, when the same ranks get the same samples dealt another way
 
     @cached_property
     def ratios(self) -> dict[str, dict[int, float]]:
@@ -101,4 +111,4 @@ class Table:
             for name, ratio in row.updates.ratios().items() if row.updates else ():
                 ratios.setdefault(("update", name), []).append(ratio)
         typical = {key: float(np.percentile(values, 90)) for key, values in ratios.items()}
-        return rounding.Noise(typical, logged.unsteady(self.candidate, self.reference))
+        return rounding.Noise(typical)

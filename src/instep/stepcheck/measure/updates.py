@@ -33,6 +33,12 @@ def unheld(candidate: Side, reference: Side, record: int) -> Unheld | None:
     return None
 
 
+def between_ranks(step: StepGradients) -> Gap | None:
+    """This needs no reference: replicas that step with one gradient make one update."""
+    ours = step.candidate.sketches(step.record, "update", step.names)
+    return first_gap(step.names, ours, ours[0], rounding.OF_THE_UPDATE * norm(ours).max(axis=0))
+
+
 def compare_updates(step: StepGradients, sizes: dict[str, float]) -> tuple[PerTensor, Gap | None, bool]:
     """Against the reference's at the candidate's learning rate. The flag is `UpdateGap.is_zero`."""
     names, record = step.names, step.record

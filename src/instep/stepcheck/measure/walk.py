@@ -2,16 +2,19 @@
 
 import numpy as np
 
-from instep.launch.samples import same_data
-from instep.stepcheck.measure import fits, rates, updates, weights
+from instep.launch.samples import same_data, same_inputs
+from instep.stepcheck.measure import fits, updates, weights
+from instep.stepcheck.measure.endings import early_end
 from instep.stepcheck.measure.finite import first_non_finite
 from instep.stepcheck.measure.gaps import Gap, PerTensor
 from instep.stepcheck.measure.gradients import StepGradients
 from instep.stepcheck.measure.logged import compare_figures
 from instep.stepcheck.measure.pipelines import count_pipeline
+from instep.stepcheck.measure.rates import compare_rates
 from instep.stepcheck.measure.rounding import Noise
 from instep.stepcheck.measure.samples import Samples
 from instep.stepcheck.measure.table import Row, Table
+from instep.stepcheck.measure.unoptimized import first_parted
 from instep.stepcheck.sides import Side
 
 
@@ -20,7 +23,8 @@ def measure(
 ) -> Table:
     """`earlier` is the table of the same pair under other pins, and `noise` widens the limits."""
     pipeline = count_pipeline(candidate, reference) if candidate.on_tensorflow else None
-    table = Table(candidate, reference, samples, pipeline, rates.first_difference(candidate, reference))
+    whole = compare_rates(candidate, reference), early_end(candidate, reference), first_parted(candidate)
+    table = Table(candidate, reference, samples, pipeline, *whole)
     with np.errstate(invalid="ignore"):  # a buffer may be a mask of minus infinity
         _Walk(table, earlier, noise or Noise()).fill()
     return table
@@ -32,6 +36,8 @@ class _Walk:
         self.candidate, self.reference = table.candidate, table.reference
         self.sizes: dict[str, float] = {}  # the weights' RMS
         self.samples = -1, False  # a step, and whether its samples were the same
+        self.same_batches = True  # so far, as the models saw them: running state follows from all of them
+        self.were_apart = table.rates.apart is not None  # the ranks' optimizers then have other states
 
     def fill(self) -> None:
         table, candidate, reference = self.table, self.candidate, self.reference
@@ -43,8 +49,7 @@ class _Walk:
         if ours and not theirs:
             table.non_finite, table.same_weights = ours, False
         if table.same_weights and reference.traces and candidate.records:
-            only = self.earlier.figures.of_evaluations if self.earlier else None
-            table.figures = compare_figures(candidate, reference, ignored=self.noise.metrics, only=only)
+            table.figures = compare_figures(candidate, reference)
 
     def _row(self, record: int) -> Row:
         table, candidate, reference = self.table, self.candidate, self.reference
@@ -66,8 +71,12 @@ class _Walk:
         if table.same_weights:
             row.comparable = True
             self._gradients(row, step)
-            row.buffer_gap = weights.buffer_gap(candidate, reference, record)
+            self.same_batches = self.same_batches and not (row.other_samples or row.other_draw)
+            row.buffer_gap = weights.buffer_gap(candidate, reference, record) if self.same_batches else None
             table.same_weights = not row.buffer_gap
+        if not (self.were_apart or row.gradients_apart or row.start_apart):
+            row.updates_apart = updates.between_ranks(step)
+        self.were_apart = self.were_apart or bool(row.gradients_apart or row.start_apart or row.updates_apart)
         return row
 
     def _start(self, row: Row, step: StepGradients) -> None:
@@ -86,8 +95,14 @@ class _Walk:
         if not step.names or not weights.never_trained(self.candidate, apart.each):
             return False
         other_result = step.telling.outside and not (fits.factor(step) or step.same_loss)
-        same_draws = not (self.candidate.facts.unmatched_draws or self.reference.facts.unmatched_draws)
-        return not (other_result and same_draws and same_data(row.ours, row.theirs))
+        return not (other_result and not self._draws_apart(row) and same_data(row.ours, row.theirs))
+
+    def _draws_apart(self, row: Row) -> str | None:
+        """A draw that the sides didn't share. One that was joined may still have met other samples, as in mixup."""
+        ours, theirs = self.candidate.facts, self.reference.facts
+        is_split_alike = len(row.ours) == len(row.theirs) and row.ours[0].fetched == row.theirs[0].fetched
+        doubtful = () if is_split_alike or same_inputs(row.ours, row.theirs) else ours.draws
+        return next(iter(ours.unmatched_draws or theirs.unmatched_draws or doubtful), None)
 
     def _gradients(self, row: Row, step: StepGradients) -> None:
         telling, factor = step.telling, fits.factor(step)
@@ -110,14 +125,16 @@ class _Walk:
             gap, before = telling.gap(telling.outside, self.candidate.ranks), self._before(row).gradient_gap
             recurs = self.earlier is None or gap.resembles(before.gap if before else None)
             row.factor, row.gradient_gap = factor, fits.gradient_gap(step, gap, recurs=recurs)
+            row.other_draw = self._draws_apart(row)
         else:
             self._updates(row, step)
 
     def _updates(self, row: Row, step: StepGradients) -> None:
-        rate = self.table.rates
-        if rate and not isinstance(rate, rates.RateFactor) and row.step >= rate.step:
-            self._stop_updates(rate.step)
-        if self.table.updates_until is not None or self.candidate.facts.low_precision:
+        if (parted := self.table.rates.parted_at) is not None and row.step >= parted:
+            self._stop_updates(parted)
+        if step.coarse:
+            self._stop_updates(0)
+        if self.table.updates_until is not None:
             return
         row.updates, gap, is_zero = updates.compare_updates(step, self.sizes)
         if gap:

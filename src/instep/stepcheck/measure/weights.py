@@ -61,6 +61,12 @@ def differing_weights(candidate: Side, reference: Side) -> dict[str, float]:
     return {name: float(one) / math.prod(step.shapes[name]) ** 0.5 for name, one in zip(differing, norms, strict=True)}
 
 
+def zero_weights(side: Side) -> list[str]:
+    """The trained ones that start at zero."""
+    names = list(side.records[0][0].gradient)
+    return [name for name, start in zip(names, side.sketches(0, "start", names)[0], strict=True) if not start.any()]
+
+
 def moved(candidate: Side, reference: Side, record: int) -> Gap | None:
     """In what the script did to the weights since the last step."""
     names = names_in([*candidate.records[record], *reference.records[record]], "moved")

@@ -28,7 +28,7 @@ class NotReduced(FigureDiffers):
 
 @dataclass(kw_only=True)
 class RunningFigure(FigureDiffers):
-    """So does a running figure of the training, which is usual."""
+    """So does a running loss of the training, which is usual."""
 
     cause = "metric-not-reduced"
     weight = "note"
@@ -43,7 +43,9 @@ class ReducedWrongly(FigureDiffers):
 
 def find(table: Table) -> Iterator[Evidence]:
     by_kind: dict[type[FigureDiffers], list[FigureGap]] = {}
-    for gap in sorted(table.figures.gaps.values(), key=lambda gap: not gap.of_evaluation):  # the graver first
+    # Values that only differ once they are shaken might be timings, until they prove to be those of one shard.
+    evaluations = [gap for gap in table.figures.of("evaluation").values() if not gap.shaken or gap.equals_rank_0s_shard]
+    for gap in [*evaluations, *(table.figures.of("loss").values() if table.candidate.world > 1 else ())]:
         by_kind.setdefault(_kind(gap), []).append(gap)
     for kind, (first, *rest) in by_kind.items():
         yield kind(
@@ -58,7 +60,7 @@ def find(table: Table) -> Iterator[Evidence]:
 
 
 def _kind(gap: FigureGap) -> type[FigureDiffers]:
-    if not gap.of_evaluation:
+    if gap.source == "loss":
         return RunningFigure
     return NotReduced if _is_local(gap) or gap.equals_rank_0s_shard else ReducedWrongly
 

@@ -1,9 +1,10 @@
-"""An epoch that covers less than the reference's."""
+"""An epoch, or a whole training, that covers less than the reference's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from instep.stepcheck.evidence import Evidence, Rule
+from instep.stepcheck.measure.endings import EarlyEnd
 from instep.stepcheck.measure.table import Table
 
 
@@ -19,6 +20,16 @@ class SamplesMissing(Evidence):
     at_least: bool  # the reference's stream may hold more
 
 
+@dataclass(kw_only=True)
+class EndsEarly(Evidence):
+    """The script ends on several ranks where it goes on alone."""
+
+    cause = "samples-missing"
+    stage = "data"
+
+    end: EarlyEnd
+
+
 def find(table: Table) -> Iterator[Evidence]:
     for sizes in table.samples.sizes:
         # drop_last may cost up to a global batch, and a sampler that evens out the ranks a sample each.
@@ -31,6 +42,8 @@ def find(table: Table) -> Iterator[Evidence]:
                 expected=sizes.reference,
                 at_least=sizes.reference_is_cut_short,
             )
+    if (end := table.early_end) and end.is_short and not end.is_in_doubt:
+        yield EndsEarly(step=end.steps, ranks=table.candidate.ranks, end=end)
 
 
-RULE = Rule(find, (SamplesMissing,))
+RULE = Rule(find, (SamplesMissing, EndsEarly))

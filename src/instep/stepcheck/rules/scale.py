@@ -19,6 +19,8 @@ class Scaled(Reading):
     equals: Count | None  # the count that it equals, or one over which it is
     everywhere: bool
     synced: bool  # the ranks agree on their gradient
+    same_loss: bool
+    collectives: bool  # feed the loss
 
     @property
     def certain(self) -> bool:
@@ -34,6 +36,8 @@ def find(table: Table) -> Iterator[Evidence]:
                 equals=factor.equals,
                 everywhere=factor.everywhere,
                 synced=not row.gradients_apart,
+                same_loss=bool(row.losses and row.losses.are_equal),
+                collectives=any(step.collectives for step in row.ours),
             )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from instep.stepcheck.evidence import Evidence, Rule
-from instep.stepcheck.measure.rates import InputsApart, RateFactor, RateGap, RatesApart
+from instep.stepcheck.measure.rates import InputsApart, RateGap, RatesApart
 from instep.stepcheck.measure.table import Table
 
 
@@ -46,8 +46,16 @@ class ScheduleOfShortEpochs(ScheduleDiffers):
 
 
 @dataclass(kw_only=True)
+class RateDiffers(Evidence):
+    """The rate is `observed` times the reference's throughout, and no scaling rule explains that."""
+
+    cause = "schedule-differs"
+    stage = "lr"
+
+
+@dataclass(kw_only=True)
 class RateScaled(Evidence):
-    """The rate is `observed` times the reference's throughout."""
+    """The rate is `observed` times the reference's throughout, as under a scaling rule."""
 
     cause = "lr-scaled"
     stage = "lr"
@@ -55,17 +63,16 @@ class RateScaled(Evidence):
 
 
 def find(table: Table) -> Iterator[Evidence]:
-    ranks = table.candidate.ranks
-    match found := table.rates:
-        case RatesApart():
-            yield ScheduleApart(step=found.step, ranks=found.ranks, rates=found)
-        case InputsApart():
-            yield DecidesLocally(step=found.step, ranks=found.ranks, inputs=found)
-        case RateGap():
-            expected = found.factor * found.reference
-            yield ScheduleDiffers(step=found.step, ranks=ranks, observed=found.candidate, limit=expected, gap=found)
-        case RateFactor():
-            yield RateScaled(step=found.step, ranks=ranks, observed=found.value)
+    ranks, rates = table.candidate.ranks, table.rates
+    if isinstance(apart := rates.apart, RatesApart):
+        yield ScheduleApart(step=apart.step, ranks=apart.ranks, rates=apart)
+    elif isinstance(apart, InputsApart):
+        yield DecidesLocally(step=apart.step, ranks=apart.ranks, inputs=apart)
+    elif (gap := rates.gap) and not rates.by_samples:
+        expected = gap.factor * gap.reference
+        yield ScheduleDiffers(step=gap.step, ranks=ranks, observed=gap.candidate, limit=expected, gap=gap)
+    elif factor := rates.factor:
+        yield (RateScaled if factor.by_a_rule else RateDiffers)(step=factor.step, ranks=ranks, observed=factor.value)
 
 
-RULE = Rule(find, (ScheduleApart, DecidesLocally, ScheduleDiffers, RateScaled))
+RULE = Rule(find, (ScheduleApart, DecidesLocally, ScheduleDiffers, RateDiffers, RateScaled))

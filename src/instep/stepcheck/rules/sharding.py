@@ -56,6 +56,8 @@ class Padded(Evidence):
 
 def find(table: Table) -> Iterator[Evidence]:
     side, same = table.candidate, table.samples.same_batches
+    if same and same.on_purpose:
+        return
     # A model may see the same input on every rank while the ranks split the loss, as over the nodes of one graph.
     evident = same and (same.same_loss or same.from_a_loader or same.batches > 1)
     if same and evident and side.world > 1 and same.samples > 1 and same.share > 0.5:

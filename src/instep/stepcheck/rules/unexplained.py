@@ -24,6 +24,7 @@ class LossDiffers(Unexplained):
     loss: float
     expected: float
     gradient: Gap
+    replay_agrees: bool | None  # None if there was none, or a collective feeds the loss
 
 
 @dataclass(kw_only=True)
@@ -44,38 +45,48 @@ class OtherDraws(Unexplained):
     stage = "data"
     weight = "undecided"
 
-    call: str
+    call: str | None  # None for a generator that the probe can't see
+
+
+@dataclass(kw_only=True)
+class JoinedByRows(Unexplained):
+    """The data set's own batches were joined along their first axis, which need not be that of the samples."""
+
+    cause = "data-differs"
+    stage = "data"
+    weight = "undecided"
 
 
 @dataclass(kw_only=True)
 class TooCoarse(Unexplained):
-    """The weights' precision can explain the gap."""
+    """Half precision can explain the gap."""
 
     cause = "gradient-differs"
     stage = "gradient"
     weight = "undecided"
 
-    dtype: str
-
 
 def find(table: Table) -> Iterator[Evidence]:
-    ours, theirs = table.candidate.facts, table.reference.facts
+    replay = table.replay
+    agrees = len(replay.agreeing) == len(replay.steps) if replay and replay.steps and not replay.collectives else None
     for row in table.rows:
         if not row.gradient_gap or not row.gradient_gap.recurs:
             continue
         gap = row.gradient_gap.gap
         place, count = at(row, gap), len(gap.each)
-        if draws := ours.unmatched_draws or theirs.unmatched_draws:
-            yield OtherDraws(step=row.step, record=row.record, count=count, total=gap.total, call=draws[0])
-        elif dtype := ours.low_precision or theirs.low_precision:
-            yield TooCoarse(step=row.step, record=row.record, count=count, total=gap.total, dtype=dtype)
+        if row.other_draw:
+            yield OtherDraws(step=row.step, record=row.record, count=count, total=gap.total, call=row.other_draw)
+        elif table.reference.facts.enlarged and any(epoch[0].whole_batches for epoch in table.candidate.epochs):
+            yield JoinedByRows(step=row.step, record=row.record, count=count, total=gap.total)
         elif row.losses and not row.losses.agree:
             loss, expected = row.losses.candidate, row.losses.reference
             observed = rounding.relative(abs(loss - expected), abs(expected))
             place.update({"tensor": None, "observed": observed, "limit": rounding.OF_A_VALUE})
-            yield LossDiffers(**place, loss=loss, expected=expected, gradient=gap)
+            yield LossDiffers(**place, loss=loss, expected=expected, gradient=gap, replay_agrees=agrees)
+        elif table.candidate.is_coarse or table.reference.is_coarse:
+            yield TooCoarse(step=row.step, record=row.record, count=count, total=gap.total)
         else:
             yield GradientDiffers(**place, norm_ratio=row.gradient_gap.norm_ratio)
 
 
-RULE = Rule(find, (LossDiffers, GradientDiffers, OtherDraws, TooCoarse))
+RULE = Rule(find, (LossDiffers, GradientDiffers, OtherDraws, JoinedByRows, TooCoarse))

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from instep.stepcheck.evidence import Evidence, InTensors, Rule, at
-from instep.stepcheck.measure.rates import RateFactor
 from instep.stepcheck.measure.table import Table
 
 
@@ -45,9 +44,39 @@ class MovedOtherwise(Evidence):
     stage = "update"
 
 
+@dataclass(kw_only=True)
+class UpdatesApart(InTensors):
+    """The ranks make different updates from the same gradient."""
+
+    cause = "update-differs"
+    stage = "update"
+
+
+@dataclass(kw_only=True)
+class ChangedApart(Evidence):
+    """Several ranks compute with a model that no optimizer holds, and change it differently."""
+
+    cause = "update-differs"
+    stage = "update"
+    certain = True
+
+    model: str
+    count: int
+    unchanged_on: list[int]
+
+
 def find(table: Table) -> Iterator[Evidence]:
     # Not every optimizer's update is proportional to its rate.
-    comparable = not isinstance(table.rates, RateFactor)
+    comparable = table.rates.factor is None
+    if one := table.unoptimized:
+        yield ChangedApart(
+            step=one.step,
+            ranks=one.ranks,
+            tensor=one.tensors[0],
+            model=one.model,
+            count=len(one.tensors),
+            unchanged_on=one.unchanged_on,
+        )
     for row in table.rows:
         if row.unheld:
             names, ranks = row.unheld.tensors, row.unheld.ranks
@@ -55,6 +84,8 @@ def find(table: Table) -> Iterator[Evidence]:
         if row.moved:
             last = table.rows[row.record - 1].step
             yield MovedOtherwise(step=last, record=row.record, ranks=row.moved.ranks, tensor=row.moved.tensor)
+        if row.updates_apart and not row.update_gap:
+            yield UpdatesApart(**at(row, row.updates_apart))
         if not (found := row.update_gap):
             continue
         if found.is_zero:
@@ -69,4 +100,4 @@ def find(table: Table) -> Iterator[Evidence]:
             yield UpdateDiffers(**at(row, found.gap), optimizers=(ours.optimizer, theirs.optimizer), settings=settings)
 
 
-RULE = Rule(find, (NotHeld, Unchanged, UpdateDiffers, MovedOtherwise))
+RULE = Rule(find, (NotHeld, Unchanged, UpdateDiffers, MovedOtherwise, UpdatesApart, ChangedApart))

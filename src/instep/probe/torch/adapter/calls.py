@@ -10,14 +10,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from instep.probe.hooks import substitute, wrap
+from instep.probe.hooks import substitute, wrap, wrap_once_imported
 from instep.probe.session import Session
 from instep.probe.torch.adapter.models import Models
 from instep.probe.torch.compilers import untraced
-from instep.probe.torch.events import BatchNormalised, Clipping, Collective, Materialised, PlateauDecision, WrappedInDdp
+from instep.probe.torch.events import (
+    BatchNormalised,
+    Clipping,
+    Collective,
+    HalfReduction,
+    Materialised,
+    PlateauDecision,
+    SchedulerMade,
+    WrappedInDdp,
+)
+from instep.probe.torch.sketches import HALF
 
 _COLLECTIVES = ["all_reduce", "reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "gather"]
-_COLLECTIVES += ["gather_object"]
+_COLLECTIVES += ["gather_object", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"]
+_NEWER_COLLECTIVES = ["all_gather_single", "reduce_scatter_single"]
 
 
 def install(session: Session, models: Models) -> None:
@@ -37,6 +48,19 @@ def install(session: Session, models: Models) -> None:
     def wrap_in_ddp(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         events.send(WrappedInDdp())
+
+    def reduce_otherwise(original: Any, *args: Any, **kwargs: Any) -> None:
+        events.send(HalfReduction())
+        original(*args, **kwargs)
+
+    def shard_in_precision(original: Any, policy: Any, *args: Any, **kwargs: Any) -> None:
+        original(policy, *args, **kwargs)
+        if (policy.reduce_dtype or policy.param_dtype) in HALF:
+            events.send(HalfReduction())
+
+    def make_scheduler(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        original(scheduler, *args, **kwargs)
+        events.send(SchedulerMade(scheduler))
 
     def to_empty(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         events.send(Materialised(module))
@@ -61,7 +85,14 @@ def install(session: Session, models: Models) -> None:
     if events.is_heard(Collective) and dist.is_available():
         for name in _COLLECTIVES:
             wrap(dist, name, functools.partial(collective, name))
-        wrap(dist, "all_gather_single", functools.partial(collective, "all_gather_single"), optional=True)
+        for name in _NEWER_COLLECTIVES:
+            wrap(dist, name, functools.partial(collective, name), optional=True)
+    if events.is_heard(HalfReduction):
+        wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", reduce_otherwise)
+        wrap_once_imported("torch.distributed.fsdp:MixedPrecisionPolicy.__init__", shard_in_precision, optional=True)
+    if events.is_heard(SchedulerMade):
+        for kind in ("LRScheduler", "SequentialLR"):
+            wrap(getattr(torch.optim.lr_scheduler, kind), "__init__", make_scheduler)
     if events.is_heard(Clipping):
         for owner, name in (
             (nn.utils, "clip_grad_norm_"),

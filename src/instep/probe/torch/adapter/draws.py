@@ -31,6 +31,7 @@ class Draws:
     def __init__(self, session: Session, fetching: Fetching) -> None:
         self._session, self._fetching = session, fetching
         self.training = False  # a model has been called with gradients
+        self.batch_size = 0  # of the latest batch from a loader
         self.rows = 0  # of its latest batch
         self.marks: dict[str, int] | None = None  # the generators' states, when all draws of this batch were seen
         self._watch(torch, "torch", _FUNCTIONS)
@@ -40,8 +41,8 @@ class Draws:
         session.events.on(Forward, self._forward)
         session.events.on(BatchTrained, self._batch_trained)
 
-    def _batch(self, _: Batch) -> None:
-        self.marks = generators.marks()
+    def _batch(self, event: Batch) -> None:
+        self.marks, self.batch_size = generators.marks(), event.batch.samples
 
     def _forward(self, event: Forward) -> None:
         if event.with_gradients:
@@ -86,7 +87,7 @@ class Draws:
             self.marks = self.marks and generators.marks()
             if isinstance(value, torch.Tensor) and not is_real(value):
                 return value
-            return self._session.events.send(Draw(site, before, value)).value
+            return self._session.events.send(Draw(name, site, before, value, _bounds(name, args, value))).value
 
         return draw
 
@@ -95,10 +96,21 @@ class Draws:
         caller = sys._getframe(2)
         if any(part in caller.f_code.co_filename for part in _NOT_THE_SCRIPTS):
             return None
-        if not self.training and (name.endswith("_") or not frames.is_users(caller.f_code.co_filename)):
+        may_be_noise = self.batch_size or frames.is_users(caller.f_code.co_filename)
+        if not self.training and (name.endswith("_") or not may_be_noise):
             return None  # a model's initial weights
         inside = f"{os.sep}torch{os.sep}"
         frame = next((outer for outer in frames.outwards(caller) if inside not in outer.f_code.co_filename), caller)
         quiet = not torch.is_grad_enabled() and inside not in caller.f_code.co_filename
         line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         return f"{name} at {line}{' without gradients' * quiet}"
+
+
+def _bounds(name: str, args: Any, value: Any) -> tuple[int, ...]:
+    """What whole numbers are drawn from. Those that pick a sample of the batch mean another one in a larger batch."""
+    numbers = [number for number in args if type(number) is int]
+    if name.endswith(("randperm", "permutation")):
+        return (len(value),)
+    if name.startswith("numpy") and len(numbers) > 1 and getattr(value, "shape", ()) == (numbers[-1],):
+        del numbers[-1]  # the size
+    return tuple(numbers) if name.endswith(("randint", "integers", "choice")) else ()

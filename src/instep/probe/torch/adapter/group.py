@@ -15,7 +15,7 @@ from instep.probe import frames
 from instep.probe.events import RankKnown
 from instep.probe.hooks import wrap, wrap_once_imported
 from instep.probe.session import Session
-from instep.probe.torch.events import GroupJoined
+from instep.probe.torch.adapter.shutdown import let_gloo_settle
 
 _UNSUPPORTED = {
     "deepspeed:initialize": "DeepSpeed",
@@ -83,11 +83,11 @@ class Group:
             self._session.events.send(RankKnown(rank))
         result = original(**given)
         self.declare()
-        self._session.events.send(GroupJoined())
         return result
 
     def _leave(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._session.last_line = frames.position(sys._getframe())
+        let_gloo_settle()
         return original(*args, **kwargs)
 
 

@@ -15,10 +15,11 @@ from torch.utils.data import dataloader
 from instep.probe.events import KerasTakesOver
 from instep.probe.hooks import expect, wrap
 from instep.probe.session import Session
+from instep.probe.torch import fingerprints
 from instep.probe.torch.adapter.identities import Identities
 from instep.probe.torch.adapter.passes import Passes
 from instep.probe.torch.data import Epoch, Fetched, Loader, Order, length_of, plain
-from instep.probe.torch.events import Batch, LengthAsked, LoaderMade, PassBegins
+from instep.probe.torch.events import Batch, LengthAsked, PassBegins, WholeBatch
 from instep.records.trace import Pass
 
 _MOST_FIRST_BATCHES = 64  # of a pass that are fingerprinted, where only the first steps are looked at
@@ -49,16 +50,18 @@ class Loaders:
         self._identities = Identities()
         self._passes_made: collections.Counter[str] = collections.Counter()
         self._batch_numbers = itertools.count()
+        self._follows_whole_batches = session.plan.observed.samples
+        self._whole_passes = itertools.count()
         wrap(data.DataLoader, "__init__", self._make)
         wrap(dataloader._BaseDataLoaderIter, "__next__", self._next)
         if untapped := expect(data.DataLoader, "_index_sampler"):
             data.DataLoader._index_sampler = property(self._tap)
             session.events.on(KerasTakesOver, lambda _: setattr(data.DataLoader, "_index_sampler", untapped))
+        session.events.on(KerasTakesOver, lambda _: setattr(self, "_follows_whole_batches", False))
 
     def _make(self, original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         self._identities.identify(loader)
-        self._session.events.send(LoaderMade())
 
     def _tap(self, loader: Any) -> Any:
         if not loader._auto_collation:
@@ -94,19 +97,46 @@ class Loaders:
             yield batch
 
     def _next(self, original: Any, iterator: Any) -> Any:
-        tap, recorder = iterator._index_sampler, self._session.recorder
+        tap = iterator._index_sampler
         if not isinstance(tap, _Tap):
+            if self._follows_whole_batches and not iterator._auto_collation and data.get_worker_info() is None:
+                return self._next_whole(original, iterator)
             return original(iterator)
         try:
             item = original(iterator)
         except StopIteration:
-            if tap.epoch and not tap.epoch.record.finished:
-                self._passes.finish(tap.epoch, time.perf_counter())
-                recorder.evaluated |= not tap.epoch.record.training
+            self._end(tap.epoch)
             raise
-        epoch = tap.epoch
-        assert epoch is not None
-        if recorder.evaluated:  # so what other passes have delivered went into an evaluation
+        assert tap.epoch is not None
+        return self._deliver(tap.epoch, iterator, item)
+
+    def _next_whole(self, original: Any, iterator: Any) -> Any:
+        """From a data set that makes its batches itself. A batch's rows are taken for its samples."""
+        begun = vars(iterator).get("instep_pass")
+        if not begun or (begun[0].record.batches and not iterator._num_yielded):  # persistent workers reuse an iterator
+            key = f"whole-{type(iterator._dataset).__name__}"
+            record = Pass(self._passes.next_number(), key, first_step=self._session.recorder.steps, whole_batches=True)
+            iterator.instep_pass = Epoch(record), next(self._whole_passes)
+            self._passes.under_way.append(iterator.instep_pass[0])
+        epoch, ordinal = iterator.instep_pass
+        try:
+            own = original(iterator)
+        except StopIteration:
+            own = None
+        epoch.record.batch_size = epoch.record.batch_size or len(fingerprints.of_rows(own).marks)
+        if (served := self._session.events.send(WholeBatch(epoch, ordinal, own)).data) is None:
+            self._end(epoch)
+            raise StopIteration
+        marks, content = fingerprints.of_rows(served)
+        return self._deliver(epoch, iterator, Fetched(served, len(marks), 0, marks, content)) if marks else served
+
+    def _end(self, epoch: Epoch | None) -> None:
+        if epoch and not epoch.record.finished:
+            self._passes.finish(epoch, time.perf_counter())
+            self._session.recorder.evaluated |= not epoch.record.training
+
+    def _deliver(self, epoch: Epoch, iterator: Any, item: Any) -> Any:
+        if self._session.recorder.evaluated:  # so what other passes have delivered went into an evaluation
             for other in self._passes.under_way:
                 if other is not epoch and not other.record.training:
                     other.unused.clear()
@@ -119,5 +149,5 @@ class Loaders:
         epoch.delivered_at = time.perf_counter()
         epoch.unused.append(batch)
         if isinstance(item, Fetched):
-            self._session.events.send(Batch(epoch, batch))
+            self._session.events.send(Batch(epoch, batch, result))
         return result

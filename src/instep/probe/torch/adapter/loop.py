@@ -24,6 +24,7 @@ from instep.probe.torch.events import (
     BatchTrained,
     EvaluationBegins,
     Forward,
+    NestedBackward,
     StepEnded,
     StepInputs,
     Update,
@@ -87,6 +88,8 @@ class Loop:
         if forward.is_evaluation and not recorder.evaluated:
             recorder.evaluated = True
             self._send(EvaluationBegins())
+        if forward.is_evaluation:
+            self._passes.evaluate()
         if forward.with_gradients:
             # A call in evaluation mode belongs to the step only if it was the model's last before the backward pass.
             self._calls = [seen for seen in self._calls if seen.training_mode or seen.module != id(module)]
@@ -96,7 +99,9 @@ class Loop:
         self._send(forward)
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._aside or self._in_backward:  # activation checkpointing makes a backward pass within one
+        if self._in_backward:  # activation checkpointing makes a backward pass within one
+            self._send(NestedBackward())
+        if self._aside or self._in_backward:
             return original(tensors, *args, **kwargs)
         if isinstance(tensors, torch.Tensor) and tensors.numel() == 1:
             self._pending.losses.append(tensors.detach() / self._loss_scale if self._scaled else tensors.detach())

@@ -24,6 +24,7 @@ class Models:
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._named: dict[int, tuple[torch.Tensor, str, str]] = {}  # by id: the tensor, its name, its model's prefix
         self._buffers: dict[tuple[int, str], tuple[nn.Module, str]] = {}  # by owner and attribute: scripts rebind them
+        self._places: list[tuple[Any, str, str]] = []  # each named weight's table and key there, and its name
         self._adopted: set[int] = set()
         self._roots: dict[int, str] = {}  # each model's prefix
 
@@ -43,6 +44,22 @@ class Models:
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._named[id(tensor)][1] if id(tensor) in self._named else None
+
+    def name_in_place(self, tensor: torch.Tensor) -> str | None:
+        """The name of the weight that this tensor is, or stands in for just now."""
+        return next((name for table, key, name in self._places if key in table and table[key] is tensor), None)
+
+    def describe(self, module: nn.Module) -> tuple[str, dict[str, torch.Tensor]]:
+        """What the script calls a model, and its weights by name. It isn't adopted for that."""
+        walked = list(_walk(module, "", set()))
+        held = {path + key: t for path, inner in walked for key, t in inner._parameters.items() if t is not None}
+        label = _label(walked, set())
+        return label[:-1], {self.name_of(tensor) or label + name: tensor for name, tensor in held.items()}
+
+    def all_weights(self) -> list[torch.Tensor]:
+        """Of every module that is alive."""
+        tables = (vars(module).get("_parameters", {}) for module in list(self._modules.values()))
+        return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
     def layer_of(self, weight: Any) -> str:
         return self.name_of(weight) or UNNAMED
@@ -99,6 +116,10 @@ class Models:
         )
         for key, (tensor, name) in own.items():
             self._named.setdefault(key, (tensor, as_candidate.get(prefix + name, prefix + name), prefix))
+        tables = (module._parameters for _, module in walked)
+        self._places += [
+            (table, key, name) for table in tables for key, t in table.items() if (name := self.name_of(t))
+        ]
         held = [(m, key, prefix + path + key) for path, m in walked for key, t in m._buffers.items() if t is not None]
         as_candidate = self._candidates_names(
             [(name, _shape(m._buffers[key])) for m, key, name in held], self._session.reference.buffers

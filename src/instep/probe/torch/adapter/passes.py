@@ -28,13 +28,19 @@ class Passes:
         epoch.record.finished = True
         self._send(PassFinished(epoch, when - epoch.began))
 
+    def evaluate(self) -> None:
+        """At a model's call without gradients."""
+        latest = max(self.under_way, key=lambda epoch: epoch.delivered_at, default=None)
+        if latest and latest.is_live:
+            latest.is_evaluated = True
+
     def consume(self, model_rows: int | None) -> list[Fetched]:
         """At a backward pass: the batches that it used, one per loader, however far the script has read ahead."""
         waiting = [epoch for epoch in self.under_way if epoch.unused]
         latest = max(waiting, key=lambda epoch: epoch.delivered_at, default=None)
         # An evaluation's batches are unused too, but its pass is over, or it has delivered many at once.
         used = [e for e in waiting if e.record.training or (e.is_live and (len(e.unused) <= 2 or e is latest))]
-        if not used and latest and not set(self._trained) - {latest.record.loader}:
+        if not used and latest and not latest.is_evaluated and not set(self._trained) - {latest.record.loader}:
             used = [latest]  # a short epoch that was read to its end before its first step
         if used:
             first = used[0]

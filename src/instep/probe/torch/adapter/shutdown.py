@@ -1,7 +1,7 @@
-"""Keeps a race of torch's own from aborting a rank whose script has ended well.
+"""Keeps a race of torch's own from aborting or hanging a rank whose script has ended well.
 
 A gloo thread needs the GIL to drop the last collective's tensors. If it asks only once the interpreter is shutting
-down, as on a busy machine, the process dies of SIGABRT, even after `destroy_process_group`.
+down, as on a busy machine, the process dies of SIGABRT. If the group is freed first, the two wait for each other.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ _MOST_SECONDS = 5.0
 
 
 def install() -> None:
-    atexit.register(_let_gloo_settle)
+    atexit.register(let_gloo_settle)
 
 
-def _let_gloo_settle() -> None:
+def let_gloo_settle() -> None:
     deadline = time.monotonic() + _MOST_SECONDS
     # Twice, as a thread that waits for the GIL looks idle.
     for _ in range(2):

@@ -31,6 +31,20 @@ class ResetStatistics:
                 buffers[name].data.copy_(first[name])
 
 
+def ignore_the_batch() -> None:
+    """BatchNorm then only scales and shifts, by statistics of zero and one."""
+
+    def batch_norm(original: Any) -> Any:
+        def fixed(
+            input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, *a: Any, **k: Any
+        ) -> Any:
+            return original(input, input.new_zeros(input.shape[1]), input.new_ones(input.shape[1]), weight, bias)
+
+        return fixed
+
+    substitute(functional, "batch_norm", batch_norm)
+
+
 class BatchNormByRank:
     """The reference normalises each rank's rows separately, as the candidate does, and keeps rank 0's statistics."""
 

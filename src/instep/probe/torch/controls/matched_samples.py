@@ -46,13 +46,22 @@ class MatchedSamples:
             event.epoch.record.whole_samples = own
         event.batches = self._list(loader, passes[event.ordinal])
         event.epoch.record.length = length_of(event.batches)
+        if passes[event.ordinal].training and not self._session.recorder.steps:
+            self._note_enlargement(loader, passes[event.ordinal])
+
+    def _note_enlargement(self, loader: Loader, theirs: CandidatePass) -> None:
+        first = next(self._regrouped(theirs, self._own_size(loader)), Order())
+        factor = len(first) / loader.batch_size if loader.batch_size else len(first.shards)
+        if factor > 1:
+            self._session.facts.enlarged = factor
 
     def _check_first_step(self, event: StepEnded) -> None:
         """If the batch must be split another way, there is no use in going on."""
         step = event.record
         wanted = self._session.reference.first_step_samples if step.step == 0 and event.is_first_turn else None
-        if wanted and step.samples and abs(step.samples - wanted) >= 1:
-            self._session.facts.wrong_batch = True
+        facts = self._session.facts
+        if wanted and step.samples and (abs(step.samples - wanted) >= 1 or (facts.given_option and facts.enlarged)):
+            facts.wrong_batch = True
             self._session.stop_at_budget()
 
     def _counterpart(self, loader: Loader) -> CandidateLoader | None:
@@ -103,7 +112,14 @@ class MatchedSamples:
         rank, world = self._session.recorder.rank, self._session.recorder.world
         per_rank = [self._served(*place) for place in theirs.numbers]
         rounds = [[batch for batch in column if batch] for column in itertools.zip_longest(*per_rank)]
-        take, give = theirs.take, theirs.give * world
+        take, give, deal = theirs.take, theirs.give * world, self._session.reference.deal
+        if deal == "redealt":
+            yield from (Order([index for batch in batches for index in batch][rank::world]) for batches in rounds)
+            return
+        if deal == "replayed" and take == give:
+            for number, batches in enumerate(rounds):
+                yield Order(batches[(theirs.first_step + number // theirs.batches_per_step) % len(batches)])
+            return
         if own_size:
             stream = [index for batches in rounds for batch in batches for index in batch]
             for start in range(0, len(stream), own_size * world):

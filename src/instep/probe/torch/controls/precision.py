@@ -13,9 +13,20 @@ from instep.probe.session import Session
 from instep.probe.torch.adapter.models import Models
 from instep.probe.torch.compilers import applied
 from instep.probe.torch.events import Forward
+from instep.probe.torch.sketches import HALF
 from instep.records.facts import Applied
 
-_HALF = (torch.float16, torch.bfloat16)
+
+def leave_out_hooks(session: Session, kind: str) -> None:
+    """DDP's hooks that compress the gradients, by a part of their name."""
+
+    def register(original: Any, wrapper: Any, state: Any, hook: Any) -> None:
+        if kind in getattr(hook, "__qualname__", ""):
+            applied(session, Applied.NO_COMPRESSION)
+        else:
+            original(wrapper, state, hook)
+
+    wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", register)
 
 
 def install(session: Session, models: Models) -> None:
@@ -29,7 +40,7 @@ def install(session: Session, models: Models) -> None:
         return off
 
     def full(value: Any) -> Any:
-        if isinstance(value, torch.dtype) and value in _HALF:
+        if isinstance(value, torch.dtype) and value in HALF:
             applied(session, Applied.NO_HALF_PRECISION)
             return torch.float32
         return value
@@ -46,7 +57,7 @@ def install(session: Session, models: Models) -> None:
         return lambda self, *args, **kwargs: self.to(torch.bfloat16)
 
     def widen(module: nn.Module) -> None:
-        if any(tensor.dtype in _HALF for tensor in module.parameters()):
+        if any(tensor.dtype in HALF for tensor in module.parameters()):
             module.to(torch.bfloat16)
 
     def ddp(original: Any, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -55,15 +66,9 @@ def install(session: Session, models: Models) -> None:
 
     def optimizer_group(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        half = [tensor for tensor in optimizer.param_groups[-1]["params"] if tensor.dtype in _HALF]
+        half = [tensor for tensor in optimizer.param_groups[-1]["params"] if tensor.dtype in HALF]
         for root in models.owners(half):
             widen(root)
-
-    def communication_hook(original: Any, wrapper: Any, state: Any, hook: Any) -> None:
-        if any(lossy in getattr(hook, "__qualname__", "") for lossy in ("16_compress", "powerSGD")):
-            applied(session, Applied.NO_COMPRESSION)
-        else:
-            original(wrapper, state, hook)
 
     def sharding_policy(original: Any, policy: Any, *args: Any, **kwargs: Any) -> None:
         original(policy, *args, **kwargs)
@@ -88,7 +93,7 @@ def install(session: Session, models: Models) -> None:
         substitute(torch.Tensor, name, halve)
     wrap(torch, "set_default_dtype", lambda original, dtype: original(full(dtype)))
     wrap(nn.parallel.DistributedDataParallel, "__init__", ddp)
-    wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", communication_hook)
+    leave_out_hooks(session, "16_compress")
     wrap(torch.optim.Optimizer, "add_param_group", optimizer_group)
     wrap_once_imported("torch.distributed.fsdp:MixedPrecisionPolicy.__init__", sharding_policy, optional=True)
     wrap(torch, "set_float32_matmul_precision", lambda original, precision: original("highest"))

@@ -20,7 +20,8 @@ from instep.probe.torch.controls.shards import Shards
 from instep.probe.torch.events import Draw
 from instep.records.facts import Applied
 
-_Rounds = collections.deque[list[Any]]  # what every rank drew at one line the first time, the second time, and so on
+# What every rank drew at one line the first time, the second time, and so on: the value, and its `Draw.bounds`.
+_Rounds = collections.deque[list[tuple[Any, tuple[int, ...]]]]
 
 
 class ReplayedDraws:
@@ -53,8 +54,12 @@ class ReplayedDraws:
         served, rounds[0] = rounds[0][:count], rounds[0][count:]
         if not rounds[0]:
             rounds.popleft()
-        value = self._join(served[len(served) * rank // world : len(served) * (rank + 1) // world] or served[:1], own)
-        if value is None:
+        parts = [part for part, _ in served]
+        if plan.deal == "redealt":
+            value = self._redeal(parts, own)
+        else:
+            value = self._join(parts[len(parts) * rank // world : len(parts) * (rank + 1) // world] or parts[:1], own)
+        if value is None or any(bounds != event.bounds for _, bounds in served):
             session.unmatched(event.site)
             return
         session.applied(Applied.REPLAYED_DRAWS)
@@ -78,4 +83,15 @@ class ReplayedDraws:
                 by_rank = self._shards.split(len(joined)) if axis == 0 and self._draws.marks else []
                 rows = [row for rank in by_rank for row in rank]
                 return joined[sorted(range(len(rows)), key=rows.__getitem__)] if rows else joined
-        return concatenate(parts) if self._session.reference.widen and shape and shape == first else None
+        if shape != first or shape[:1] != (self._session.reference.widen,):
+            return None
+        self._session.facts.enlarged = len(parts)
+        return concatenate(parts)
+
+    def _redeal(self, parts: list[Any], own: Any) -> Any:
+        """A draw with a row for each sample goes with the samples."""
+        recorder = self._session.recorder
+        if isinstance(own, torch.Tensor) and own.dim() and all(part.shape == own.shape for part in parts):  # noqa: SIM102
+            if len(own) == self._draws.batch_size:
+                return torch.cat(parts)[recorder.rank :: recorder.world]
+        return parts[0] if len({fingerprints.of(part) for part in parts}) == 1 else None

@@ -7,7 +7,14 @@ from torch import nn
 from instep.probe.session import Session
 from instep.probe.torch.adapter.models import keeps_instance_statistics
 from instep.probe.torch.adapter.weights import Weights
-from instep.probe.torch.events import BatchNormalised, Forward, Materialised, TrainedForward, WrappedInDdp
+from instep.probe.torch.events import (
+    BatchNormalised,
+    Forward,
+    Materialised,
+    NestedBackward,
+    TrainedForward,
+    WrappedInDdp,
+)
 from instep.probe.torch.sketches import is_sharded
 from instep.records.facts import including
 
@@ -64,6 +71,7 @@ def install(session: Session, weights: Weights) -> None:
         on(TrainedForward, trained_forward)
         on(WrappedInDdp, wrapped)
         on(Materialised, materialised)
+        on(NestedBackward, lambda _: setattr(facts, "nested_backward", True))
     else:
         on(Forward, kinds_of_layer)
     if (plan.observed.tensors or plan.controls.batchnorm_by_rank) and not plan.is_reference:

@@ -45,10 +45,12 @@ class RandomnessObserver:
             self._noise.append(marks.get("torch on the GPU", marks["torch"]))
 
     def _draw(self, event: Draw) -> None:
+        if event.function.endswith(".multinomial"):
+            self._session.facts.samples_choices = True
         if self._recorder.evaluated and not torch.is_grad_enabled():
             self._session.facts.random_evaluation = True
         if not self._session.plan.is_reference:
-            self._keep(event.site, event.value)
+            self._keep(event.site, event.value, event.bounds)
             self._note_noise(event.value, event.before)
 
     def _updated(self, _: Updated) -> None:
@@ -56,7 +58,7 @@ class RandomnessObserver:
         if self._session.is_watching():
             self._recorder.step.noise = noise[:_MOST_NOISE]
 
-    def _keep(self, site: str, value: Any) -> None:
+    def _keep(self, site: str, value: Any, bounds: tuple[int, ...]) -> None:
         size = getattr(value, "nbytes", 8) + 200
         if not self._draws.training and (size > _MOST_BYTES_AT_SET_UP or len(self._kept[site]) > 64):
             return
@@ -65,7 +67,8 @@ class RandomnessObserver:
             self._session.unmatched(site)
             return
         is_tensor = isinstance(value, torch.Tensor)
-        self._kept[site].append(value.detach().to("cpu", copy=True) if is_tensor else pickle.loads(pickle.dumps(value)))
+        copy = value.detach().to("cpu", copy=True) if is_tensor else pickle.loads(pickle.dumps(value))
+        self._kept[site].append((copy, bounds))
         self._steps[site].add(self._recorder.steps)
 
     def _note_noise(self, value: Any, before: dict[str, int] | None) -> None:

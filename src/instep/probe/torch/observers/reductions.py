@@ -1,4 +1,4 @@
-"""Records how many collectives went into an evaluation's figures, and the figures that schedulers decide on."""
+"""Records the collectives behind a loss, an update or an evaluation's figures, and what schedulers decide on."""
 
 from __future__ import annotations
 
@@ -6,25 +6,51 @@ import torch
 
 from instep.probe.session import Session
 from instep.probe.torch.adapter.weights import Weights
-from instep.probe.torch.events import Collective, EvaluationBegins, PlateauDecision
+from instep.probe.torch.events import (
+    Backward,
+    BackwardEnded,
+    Batch,
+    Collective,
+    EvaluationBegins,
+    PlateauDecision,
+    Update,
+    Updated,
+)
+from instep.probe.torch.sketches import is_sharded
 from instep.records.trace import PLATEAU
 
 
-def install(session: Session, weights: Weights) -> None:
-    recorder = session.recorder
+class ReductionObserver:
+    def __init__(self, session: Session, weights: Weights) -> None:
+        self._session, self._recorder, self._weights = session, session.recorder, weights.follow()
+        self._since_batch = 0
+        self._updating = False
+        on = session.events.on
+        on(EvaluationBegins, lambda _: setattr(self._recorder, "collectives", 0))
+        on(Collective, self._collective)
+        on(Batch, self._begin_loss)
+        on(Backward, self._end_loss)
+        on(BackwardEnded, self._begin_loss)
+        on(Update, lambda _: setattr(self, "_updating", True))
+        on(Updated, self._updated)
+        on(PlateauDecision, lambda event: self._recorder.log("ReduceLROnPlateau", float(event.figure), PLATEAU))
 
-    def evaluation_begins(_: EvaluationBegins) -> None:
-        recorder.collectives = 0
+    def _begin_loss(self, _: object) -> None:
+        self._since_batch = 0
 
-    def collective(event: Collective) -> None:
-        recorder.collectives += 1
-        tensor = event.first_argument
+    def _end_loss(self, _: Backward) -> None:
+        self._recorder.step.collectives += self._since_batch
+
+    def _updated(self, _: Updated) -> None:
+        self._updating, self._since_batch = False, 0
+
+    def _collective(self, event: Collective) -> None:
+        facts, weights, tensor = self._session.facts, self._weights, event.first_argument
+        self._recorder.collectives += 1
+        self._since_batch += 1
+        if self._updating and not facts.ddp and not any(is_sharded(one.tensor) for one in weights.stepping):
+            facts.reduces_in_step = True
         is_plain = isinstance(tensor, torch.Tensor) and type(tensor.data) is torch.Tensor
         if event.name == "all_reduce" and is_plain and tensor.layout == torch.strided:  # noqa: SIM102
             if tensor.data_ptr() in weights.addresses:
-                session.unsupported("weight averaging")
-
-    weights.follow()
-    session.events.on(EvaluationBegins, evaluation_begins)
-    session.events.on(Collective, collective)
-    session.events.on(PlateauDecision, lambda event: recorder.log("ReduceLROnPlateau", float(event.figure), PLATEAU))
+                self._session.unsupported("weight averaging")

@@ -14,10 +14,13 @@ from instep.probe.torch.events import (
     BatchTrained,
     EvaluationBegins,
     Forward,
+    OptionsParsed,
     PassFinished,
     PassLeft,
     PassTrains,
     SamplesRead,
+    Updated,
+    WholeBatch,
 )
 from instep.records.trace import NO_LOADER, Pass
 
@@ -29,11 +32,17 @@ class SampleObserver:
     def __init__(self, session: Session, passes: Passes) -> None:
         self._session, self._recorder, self._passes = session, session.recorder, passes
         self._evaluated_rows: list[list[int]] = []
+        self._options: dict[str, int] = {}
+        self._batch_size: int | None = None
         self._logs_before = 0  # the evaluation
         on, observed = session.events.on, session.plan.observed
         on(Batch, lambda event: event.epoch.record.fingerprints.append(event.batch.fingerprints))
         on(PassFinished, self._time_evaluation)
         on(PassLeft, self._write_pass)
+        if not session.plan.is_reference:
+            on(OptionsParsed, lambda event: self._options.update(event.values))
+            on(PassTrains, self._note_batch_size)
+            on(Updated, self._note_options)
         if observed.samples:
             on(PassTrains, lambda event: self._recorder.write(event.epoch.record))  # the rank may hang before its end
             on(EvaluationBegins, self._evaluation_begins)
@@ -43,6 +52,7 @@ class SampleObserver:
         if observed.sample_copies:
             on(SamplesRead, self._copy)
             on(Batch, self._note_copy)
+            on(WholeBatch, self._copy_whole)
 
     def _time_evaluation(self, event: PassFinished) -> None:
         if not event.epoch.record.training and event.epoch.samples:
@@ -76,6 +86,20 @@ class SampleObserver:
             kept = tree_map_only(torch.Tensor, torch.clone, event.samples)  # a view would take its whole storage along
             path = self._session.files.data("samples", event.order.rank, event.order.number)
             path.write_bytes(pickle.dumps(kept, protocol=4))
+
+    def _copy_whole(self, event: WholeBatch) -> None:
+        record = event.epoch.record
+        path = self._session.files.data(f"batch-{record.number}", self._recorder.rank, record.batches)
+        path.write_bytes(pickle.dumps(tree_map_only(torch.Tensor, torch.clone, event.data), protocol=4))
+
+    def _note_options(self, event: Updated) -> None:
+        """Which of the script's options may be its batch size. The reference finds out whether one is."""
+        if event.step == 0 and not self._session.facts.batch_options:
+            size = self._batch_size or len(next(iter(event.inputs.inputs), ()))
+            self._session.facts.batch_options = tuple(name for name, value in self._options.items() if value == size)
+
+    def _note_batch_size(self, event: PassTrains) -> None:
+        self._batch_size = self._batch_size or event.epoch.record.batch_size
 
     def _note_copy(self, event: Batch) -> None:
         self._session.facts.exported = True

@@ -20,17 +20,14 @@ from instep.probe.torch.events import (
     UpdateSkipped,
     WrappedInDdp,
 )
-from instep.probe.torch.sketches import Shard, Sketcher, is_sharded, sketch_all
+from instep.probe.torch.sketches import HALF, Shard, Sketcher, glance, is_sharded, sketch_all
 from instep.records.facts import including
 from instep.records.trace import Step
-
-_HALF = (torch.float16, torch.bfloat16)
-_GLANCE = 16  # elements
 
 
 class TensorObserver:
     def __init__(self, session: Session, models: Models, weights: Weights) -> None:
-        self._recorder, self._facts = session.recorder, session.facts
+        self._session, self._recorder, self._facts = session, session.recorder, session.facts
         self._models, self._weights = models, weights.follow()
         self._is_shown_changes = session.plan.controls.pinned_weights
         self._seen: set[str] = set()
@@ -54,7 +51,7 @@ class TensorObserver:
     def _look_for_moves(self, _: TrainedForward) -> None:
         """For tensors that the script has changed since their step, judging by a few elements."""
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            moved = {name: t for name, (t, glance) in self._left.items() if not torch.equal(glance, _glance(t))}
+            moved = {name: t for name, (t, then) in self._left.items() if not torch.equal(then, glance(t))}
             self._recorder.step.moved.update(sketch_all(moved))
         self._left = {}
 
@@ -72,7 +69,7 @@ class TensorObserver:
         stepping = {trained.name: trained.tensor for trained in weights.stepping}
         self._record_start({**known, **stepping})
         if not self._facts.low_precision:
-            self._facts.low_precision = next((str(t.dtype) for t in stepping.values() if t.dtype in _HALF), "")
+            self._facts.low_precision = next((str(t.dtype) for t in stepping.values() if t.dtype in HALF), "")
         self._gradients = {name: tensor.grad for name, tensor in stepping.items() if tensor.grad is not None}
         if not self._is_shown_changes:
             self._before = {name: Shard.of(stepping[name]).flat().clone() for name in self._gradients}
@@ -107,9 +104,12 @@ class TensorObserver:
     def _sketching_change(self, name: str) -> SeeChange:
         slope, updates = Shard.of(self._gradients[name]).flat(), self._updates
         updates.open(name, slope.device)
+        # Where the optimizer reduces, each rank has another gradient to weight the same update by.
+        is_plain = self._facts.reduces_in_step or self._session.reference.plain_updates
 
         def see(change: torch.Tensor, shard: Shard, start: int) -> None:
-            change.mul_(slope[start : start + change.numel()])
+            if not is_plain:
+                change.mul_(slope[start : start + change.numel()])
             updates.add_span(name, change, shard.offset + start, 1 / shard.copies)
 
         return see
@@ -123,7 +123,7 @@ class TensorObserver:
                 change = torch.sub(shard.flat(), before, out=before)
                 for start, end in shard.spans():
                     see(change[start:end], shard, start)
-            self._left[trained.name] = trained.tensor, _glance(trained.tensor)
+            self._left[trained.name] = trained.tensor, glance(trained.tensor)
         step.update = self._updates.packed()
         step.size = {trained.name: trained.size for trained in stepping if trained.name in step.start}
         mine = {name: sketch for name, sketch in step.before_clipping.items() if name in step.gradient}
@@ -131,11 +131,6 @@ class TensorObserver:
         step.before_clipping = {**step.gradient, **mine} if clipped else {}
         step.buffer = sketch_all(self._models.buffers())
         self._gradients, self._updates = {}, Sketcher()
-
-
-def _glance(tensor: torch.Tensor) -> torch.Tensor:
-    flat = Shard.of(tensor).flat()
-    return flat[:: flat.numel() // _GLANCE | 1].clone()
 
 
 def _settings(optimizer: Any) -> dict[str, list[float]]:

@@ -1,0 +1,86 @@
+"""What a pass says nothing about."""
+
+from collections.abc import Iterator
+
+from instep.records.facts import Applied
+from instep.render.steps.phrases import some
+from instep.render.steps.undecided import source
+from instep.stepcheck.comparison import Comparison
+from instep.stepcheck.diagnosis import Diagnosis
+from instep.stepcheck.inquiry import WIDENED
+from instep.stepcheck.measure.table import Table
+from instep.stepcheck.rules.unexplained import OtherDraws, TooCoarse
+from instep.stepcheck.sides import Side
+
+_SPLIT = "whether the loss depends on how the batch is split"
+
+
+def topics(diagnosis: Diagnosis) -> list[str]:
+    comparison = diagnosis.comparison
+    found = [*_by_other_references(comparison), *_of_the_steps(comparison), *_of_figures(comparison)]
+    return [*found, *_beyond_the_budget(comparison), "trained weights", "checkpoints"]
+
+
+def has_evaluated(side: Side) -> bool:
+    return side.facts.evaluates or any(not one.training and one.finished for one in side.traces[0].passes)
+
+
+def _by_other_references(comparison: Comparison) -> Iterator[str]:
+    table, replay = comparison.table, comparison.table.replay
+    agreeing, changed = replay.agreeing if replay else [], set(table.candidate.facts.controls)
+    if comparison.not_joined:
+        what = "rates, updates and logged figures" if agreeing else "anything"
+        yield f"{what} against one process, which broke on the joined batch ({comparison.not_joined.rstrip('.')})"
+    for one in comparison.set_aside[:1]:
+        if isinstance(one, OtherDraws):
+            yield f"{_SPLIT}, as one batch can't have the ranks' draws in {source(one)}"
+        elif isinstance(one, TooCoarse) or table.candidate.is_coarse:
+            yield f"{_SPLIT}, beyond what half precision shows"
+        else:
+            yield f"{_SPLIT}, as one process can't be given the ranks' samples at once"
+    own = ["half precision"] * bool({*WIDENED, Applied.NO_MIXED_PRECISION} & changed)
+    own += ["dropout"] * (Applied.NO_DROPOUT in changed)
+    if own and not agreeing:
+        yield " and ".join(own) + ", as a collective feeds the loss" * bool(replay and replay.collectives)
+    if agreeing and (missed := set(table.candidate.ranks) - {rank for step in agreeing for rank in step.ranks}):
+        yield f"a replay of rank{'s' * (len(missed) > 1)} {', '.join(map(str, sorted(missed)))}"
+
+
+def _of_the_steps(comparison: Comparison) -> Iterator[str]:
+    table, candidate = comparison.table, comparison.table.candidate
+    if (until := table.updates_until) is not None:
+        yield "updates against the reference's" + f" from step {until} on" * (until > 0)
+    if candidate.facts.clips and not any(step.before_clipping for steps in candidate.records for step in steps):
+        yield "clipping, which never engaged"
+    if table.reference.steps < candidate.steps:
+        yield f"steps after the reference's last, step {table.reference.steps - 1}"
+
+
+def _of_figures(comparison: Comparison) -> Iterator[str]:
+    tables: list[Table] = [comparison.table, *filter(None, [comparison.ends])]
+    sides, figures = [table.candidate for table in tables], [table.figures for table in tables]
+    if any(map(has_evaluated, sides)) and not any(side.traces[0].logged for side in sides):
+        yield "the evaluation's figures, as none reaches a logger"
+    matched = {name for one in figures for name in one.matched}
+    shaken = {name for one in figures for name, gap in one.gaps.items() if gap.shaken}
+    if names := {name for one in figures for name in one.skipped} - matched:
+        yield f"logged {some(names)}, as the sides evaluated other samples or noise"
+    if names := shaken | {name for one in figures for name in one.unproven} - matched:
+        yield f"logged {some(names)}, whose values prove nothing"
+    if names := {name for one in figures for name in one.of("unknown")}:
+        yield f"logged {some(names)}, which no evaluation was seen to feed"
+
+
+def _beyond_the_budget(comparison: Comparison) -> Iterator[str]:
+    first, side = comparison.table.candidate, (comparison.ends or comparison.table).candidate
+    if not (end := first.traces[0].end) or end.reason != "budget":
+        return
+    yield f"steps after {first.steps}"
+    has_ended = (end := side.traces[0].end) and end.reason != "budget"
+    epochs = [one for one in side.traces[0].passes if one.training]
+    missed = ["the end of an epoch"] * bool(epochs and not has_ended and not side.records[-1][0].epoch)
+    missed += ["evaluation"] * (not has_evaluated(first) and not has_evaluated(side) and not has_ended)
+    if missed and comparison.ends_not_reached:
+        yield f"{' and '.join(missed)}, as the script broke on short epochs ({comparison.ends_not_reached.rstrip('.')})"
+    elif missed:
+        yield " and ".join(missed)
