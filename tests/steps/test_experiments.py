@@ -150,7 +150,13 @@ def test_a_script_that_was_kept_to_float32_is_replayed_as_it_is(replay, found):
 )
 def test_a_replay_decides_where_the_batches_can_not_be_joined(terms, replay, found):
     asked, evidence = inquire(OTHER_DRAW, terms, replay=replay)
-    assert (list(asked), evidence) == (["replay"], found)
+    assert (list(asked), evidence) == (["recurs", "replay"], found)
+
+
+def test_an_exact_fit_names_a_fault_even_where_a_draw_is_in_doubt():
+    assert inquire(OTHER_DRAW, recurs=together(shown.UNEQUAL, facts(unmatched_draws=("train.py:7",))))[1] == [
+        ("unequal-weighting", "fault")
+    ]
 
 
 @pytest.mark.parametrize(

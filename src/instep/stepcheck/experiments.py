@@ -93,7 +93,7 @@ def _woken(inquiry: Inquiry) -> _Design:
 
 
 def _recurs(inquiry: Inquiry) -> _Design:
-    has_gap = any((row.gradient_gap and not row.other_draw) or row.update_gap for row in inquiry.table.rows)
+    has_gap = any(row.gradient_gap or row.update_gap for row in inquiry.table.rows)
     if not has_gap or any(one.weight == "fault" and one.certain for one in inquiry.comparison.evidence):
         return None
     return inquiry.plan.controlling(pin_seed=1).confirming(), inquiry.matching
