@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
-from torch.utils.tensorboard import SummaryWriter
 
 sys.modules["tensorboard.compat.notf"] = sys  # as where TensorFlow, which is slow to import, isn't installed
+from torch.utils.tensorboard import SummaryWriter  # noqa: E402
+
 style, held_out = sys.argv[1], int(sys.argv[2])
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()

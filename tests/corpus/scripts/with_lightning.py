@@ -27,6 +27,7 @@ class Classifier(lightning.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+sys.modules["tensorboard.compat.notf"] = sys  # as where TensorFlow, which is slow to import, isn't installed
 lightning.seed_everything(0)
 inputs = torch.randn(2064, 10)
 labels = (inputs[:, 0] > 0).long()
