@@ -107,10 +107,10 @@ PINNED = Plan.step_check(1000)
 MEASURES = {
     "small": (
         "instep check, small script / torchrun",
-        1.3,
+        1.1,
         lambda: whole_check(5, "--model", "small", "--batch-size", 32),
     ),
-    "large": ("instep check, compute dominates / torchrun", 2.4, lambda: whole_check(3, "--batch-size", 4096)),
+    "large": ("instep check, compute dominates / torchrun", 2.2, lambda: whole_check(3, "--batch-size", 4096)),
     "pinned": ("a pinned step / a bare step", 1.25, lambda: [steps_in_turn(PINNED) for _ in range(5)]),
     "recorded": ("a step of a full run / a bare step", 1.02, lambda: [steps_in_turn(Plan()) for _ in range(5)]),
     "noise": ("a bare step / a bare step", 1.02, lambda: [steps_in_turn(None) for _ in range(5)]),

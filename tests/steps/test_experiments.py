@@ -268,6 +268,12 @@ def test_only_a_long_epoch_without_a_fault_is_shortened():
     assert [plan and (plan.steps, plan.controls.short_epochs) for plan in plans] == [None, None, (9, True)]
 
 
+def test_so_are_epochs_that_differ_in_length_between_the_ranks():
+    uneven = together(LONG_EPOCH, steps(ALL, [3], epoch=1), epochs(length=lambda rank, _: 3 + rank))
+    assert epoch_ends.next_plan(inquiry_into(uneven)[1]).controls.short_epochs
+    assert epoch_ends.next_plan(inquiry_into(together(uneven, epochs(length=3)))[1]) is None
+
+
 @pytest.mark.parametrize(("length", "steps_then"), [(100, 103), (1000, None)])
 def test_a_script_that_breaks_on_short_epochs_gets_a_whole_one_if_that_is_cheap(length, steps_then):
     first = inquiry_into(together(LONG_EPOCH, epochs(length=length)))[1]

@@ -75,6 +75,7 @@ def differs_by_design(candidate: Training, reference: Training) -> list[str]:
     if not candidate.traces or not reference.traces:
         return []
     reasons = []
+    same_script = reference.setup.is_but_for_its_ranks(candidate.setup)
     if len(candidate.traces) != len(reference.traces):
         if facts.dropout:
             reasons.append("dropout draws other masks on each side")
@@ -86,13 +87,10 @@ def differs_by_design(candidate: Training, reference: Training) -> list[str]:
             reasons.append("InstanceNorm keeps running statistics of one rank's samples")
         if facts.augmentation:
             reasons.append("random augmentation draws differently on each side")
-        if facts.enlarged:
+        if facts.enlarged and same_script:
             reasons += _depend_on_the_batch_size(candidate, reference)
     firsts = [[trace.steps[0] for trace in side.traces if trace.steps] for side in (candidate, reference)]
     fingerprinted = all(any(step.fetched or step.inputs for step in steps) for steps in firsts)
-    same_script = replace(reference.setup, ranks=0, force_ranks=True) == replace(
-        candidate.setup, ranks=0, force_ranks=True
-    )
     if not reasons and same_script and fingerprinted and not same_data(*firsts):
         reasons.append("the reference could not be given the candidate's samples")
     return reasons

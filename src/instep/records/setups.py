@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -42,6 +42,9 @@ class Setup:
     trackers: bool = False
     guard: GuardChoice = field(default_factory=chosen_guard)
     match_batch: bool = True  # for a reference: False if its own arguments set its batch
+
+    def is_but_for_its_ranks(self, other: "Setup") -> bool:
+        return replace(self, ranks=other.ranks, force_ranks=other.force_ranks) == other
 
     @property
     def wanted_secrets(self) -> list[str]:

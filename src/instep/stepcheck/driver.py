@@ -30,7 +30,7 @@ def check_steps(
     terms = Terms(
         other_script=reference.title != candidate.title,
         other_arguments=reference.args != candidate.args,
-        is_default=reference == replace(candidate, ranks=1, force_ranks=reference.force_ranks),
+        is_default=reference.ranks == 1 and reference.is_but_for_its_ranks(candidate),
         allow=allow,
     )
     trainings = Trainings(runner, candidate, reference)

@@ -25,7 +25,9 @@ def next_plan(first: Inquiry, tried: Plan | None = None, crashed: Side | None = 
     """The plan that reaches a second epoch, or the one to try after `tried` has crashed."""
     trace = first.table.candidate.traces[0]
     epoch = next((one for one in trace.passes if one.training), None)
-    if not (epoch and epoch.length and trace.end and trace.end.reason == "budget") or trace.steps[-1].epoch:
+    if not (epoch and epoch.length and trace.end and trace.end.reason == "budget"):
+        return None
+    if trace.steps[-1].epoch and not first.table.candidate.has_uneven_epochs:  # which hang only when the training ends
         return None
     if first.faults or any(one.weight == "undecided" for one in first.conclusion().evidence):
         return None

@@ -80,6 +80,11 @@ class Side:
         return [list(passes) for passes in zip(*per_rank, strict=False)]
 
     @property
+    def has_uneven_epochs(self) -> bool:
+        """Whether the ranks' loaders have different numbers of batches."""
+        return any(len({one.length for one in passes}) > 1 for passes in self.epochs)
+
+    @property
     def is_coarse(self) -> bool:
         return self.in_half_precision or bool(self.facts.low_precision)
 

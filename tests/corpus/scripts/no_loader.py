@@ -1,6 +1,5 @@
 """Regression without a DataLoader, in the ways in which scripts cut their own batches."""
 
-import random
 import sys
 
 import numpy as np
@@ -35,8 +34,8 @@ def rows(step):
         return torch.arange(BATCH) + (step * world + rank) * BATCH
     if style == "numpy":
         return generator.integers(0, len(inputs), BATCH)
-    if style == "unrepeatable":
-        return torch.arange(8 + random.SystemRandom().randrange(8000))
+    if style == "sized-by-ranks":
+        return torch.arange(8 + 5 * world) + 32 * (step * world + rank)
     if style == "fixed":
         return torch.arange(16) + (step * world + rank) * 16
     return torch.randint(len(inputs), (16 if style == "literal" else BATCH,))
@@ -48,6 +47,7 @@ for step in range(100):
     for _ in range(accumulate):
         chosen = rows(step)
         with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in sys.argv):
-            loss = (model(inputs[chosen]) - targets[chosen]).square().mean()
+            errors = (model(inputs[chosen]) - targets[chosen]).square()
+            loss = errors.sum() / len(chosen) if style == "sized-by-ranks" else errors.mean()
         (loss / accumulate).backward()
     optimizer.step()

@@ -77,6 +77,8 @@ def _beyond_the_budget(comparison: Comparison) -> Iterator[str]:
         return
     yield f"steps after {first.steps}"
     has_ended = (end := side.traces[0].end) and end.reason != "budget"
+    if first.has_uneven_epochs and not has_ended:
+        yield "the training's end, where ranks whose epochs differ in length may wait for each other"
     epochs = [one for one in side.traces[0].passes if one.training]
     missed = ["the end of an epoch"] * bool(epochs and not has_ended and not side.records[-1][0].epoch)
     missed += ["evaluation"] * (not has_evaluated(first) and not has_evaluated(side) and not has_ended)
