@@ -144,8 +144,8 @@ def learn(inquiry: Inquiry, experiment: Experiment, outcome: Outcome) -> Inquiry
             depends = _depends(measure(candidate, redealt, table.samples))
             return inquiry.seeing(replace(table, depends_on_the_deal=depends))
         case Question.ALONE, _, Side() as alone:
-            again = compare_rates(table.candidate, alone)
-            rates = replace(table.rates, by_samples=table.rates.by_samples and (again.by_samples or not again.gap))
+            its = compare_rates(table.candidate, alone)
+            rates = replace(table.rates, by_samples=table.rates.by_samples and (its.by_samples or not its.gap))
             end = table.early_end and early_end(table.candidate, alone)
             return inquiry.seeing(replace(table, rates=rates, early_end=end))
         case Question.STEADY, _, Side() as twin:
