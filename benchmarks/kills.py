@@ -59,7 +59,8 @@ def named(folder: Path, word: str) -> list[psutil.Process]:
     found = []
     for process in belonging_to(folder):
         with contextlib.suppress(psutil.Error):
-            if "instep" not in process.cmdline() and any(part.endswith(word) for part in process.cmdline()):
+            words = process.cmdline()
+            if words[: len(INSTEP)] != INSTEP and any(part.endswith(word) for part in words):
                 found.append(process)
     return found
 
@@ -67,7 +68,7 @@ def named(folder: Path, word: str) -> list[psutil.Process]:
 def wait_until(condition, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
+        time.sleep(0.05)
     return bool(condition())
 
 
@@ -127,7 +128,9 @@ with tempfile.TemporaryDirectory() as scratch:
     while kills.total() < options.kills:
         print(f"{kills.total()} kills so far", end="\r", file=sys.stderr, flush=True)
         command, victim, word = victims[kills.total() % len(victims)]
-        kills[f"{command}: {victim}"] += kill_once(folder, command, word, chance)
+        if not any(kill_once(folder, command, word, chance) for _ in range(5)):
+            sys.exit(f"{command}: no {victim} was there to kill.")
+        kills[f"{command}: {victim}"] += 1
         wait_until(lambda: not belonging_to(folder), 40)
         for process in belonging_to(folder):
             print(f"after {command}: {victim}, left {process.cmdline()}", flush=True)
