@@ -22,18 +22,17 @@ def batches_per_step(trace: RankTrace) -> int:
 
 def same_inputs(candidate: Sequence[Step], reference: Sequence[Step]) -> bool:
     """Whether the models were called on the same rows."""
-    ours, theirs = (
-        Counter(m for step in side for rows in step.inputs for m in rows) for side in (candidate, reference)
-    )
-    return ours == theirs
+    return _model_rows(candidate) == _model_rows(reference)
+
+
+def _model_rows(steps: Sequence[Step]) -> Counter[int]:
+    return Counter(mark for step in steps for rows in step.inputs for mark in rows)
 
 
 def same_data(candidate: Sequence[Step], reference: Sequence[Step]) -> bool:
     """Whether one step had the same samples on both sides, as read or as the model saw them."""
     fetched = [Counter(mark for step in side for mark in step.fetched) for side in (candidate, reference)]
-    inputs = [
-        Counter(mark for step in side for rows in step.inputs for mark in rows) for side in (candidate, reference)
-    ]
+    inputs = [_model_rows(candidate), _model_rows(reference)]
     if (fetched[0] and fetched[0] == fetched[1]) or (inputs[0] and inputs[0] == inputs[1]):
         return True
     samples = [sum(step.samples for step in side) for side in (candidate, reference)]

@@ -134,7 +134,7 @@ def _redeal(inquiry: Inquiry) -> _Design:
 def _alone(inquiry: Inquiry) -> _Design:
     table, plan = inquiry.table, inquiry.plan
     facts, end = table.reference.facts, table.early_end
-    if not ((table.rates.is_in_doubt or (end and end.is_in_doubt)) and (facts.enlarged or facts.given_option)):
+    if not ((table.rates.by_samples or (end and end.is_in_doubt)) and (facts.enlarged or facts.given_option)):
         return None
     plan = plan.confirming(False).controlling(matched_samples=False, matched_batch_size=False, replayed_draws=False)
     enough = math.ceil(2 * (end.steps + 1) * batch_ratio(table.candidate, table.reference)) if end else 0

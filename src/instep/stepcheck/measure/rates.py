@@ -64,10 +64,6 @@ class Rates:
     parted_at: int | None = None  # the first step with another ratio between the sides' rates
     foretold: bool = False  # the schedules were compared beyond the budget
 
-    @property
-    def is_in_doubt(self) -> bool:
-        return self.gap is not None and self.by_samples
-
 
 def compare_rates(candidate: Side, reference: Side) -> Rates:
     if not candidate.records:

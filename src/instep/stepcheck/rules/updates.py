@@ -61,7 +61,6 @@ class ChangedApart(Evidence):
     certain = True
 
     model: str
-    count: int
     unchanged_on: list[int]
 
 
@@ -74,7 +73,6 @@ def find(table: Table) -> Iterator[Evidence]:
             ranks=one.ranks,
             tensor=one.tensors[0],
             model=one.model,
-            count=len(one.tensors),
             unchanged_on=one.unchanged_on,
         )
     for row in table.rows:
