@@ -31,9 +31,10 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
-def seconds(*command):
+def seconds(*command, prints=""):
     began = time.perf_counter()
-    subprocess.run([str(word) for word in command], check=True, capture_output=True)
+    done = subprocess.run([str(word) for word in command], check=not prints, capture_output=True, text=True)
+    assert prints in done.stdout, done.stdout
     return time.perf_counter() - began
 
 
@@ -41,9 +42,9 @@ def in_turn(ours, theirs, repeats):
     return [(ours(), theirs()) for _ in range(repeats)]
 
 
-def whole_check(repeats, *args):
+def whole_check(repeats, *args, prints=""):
     return in_turn(
-        lambda: seconds(PROGRAMS / "instep", "check", "--cpu", "--ranks", 2, WORKLOAD, *args),
+        lambda: seconds(PROGRAMS / "instep", "check", "--cpu", "--ranks", 2, WORKLOAD, *args, prints=prints),
         lambda: seconds(PROGRAMS / "torchrun", "--standalone", "--nproc-per-node", 2, WORKLOAD, *args),
         repeats,
     )
@@ -53,13 +54,13 @@ def measured(output, column):
     return float(output.partition("measured")[2].split()[column])
 
 
-def one_rank(plan, env, *args):
-    """What the workload prints on one rank: under the probe, or bare where there is no plan."""
+def one_rank(plan, env, *args, ranks=1):
+    """What the workload prints on its first rank: under the probe, or bare where there is no plan."""
     if plan is None:
-        command = [PROGRAMS / "torchrun", "--standalone", WORKLOAD, *args]
+        command = [PROGRAMS / "torchrun", "--standalone", f"--nproc-per-node={ranks}", WORKLOAD, *args]
         return subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | env).stdout
-    with LocalEngine().provision(1, cpu=True) as allocation, tempfile.TemporaryDirectory() as folder:
-        setup = Setup(script=WORKLOAD, args=args, cwd=WORKLOAD.parent, ranks=1, env=env)
+    with LocalEngine().provision(ranks, cpu=True) as allocation, tempfile.TemporaryDirectory() as folder:
+        setup = Setup(script=WORKLOAD, args=args, cwd=WORKLOAD.parent, ranks=ranks, env=env)
         return Runner(allocation, CaseFolder(Path(folder))).train("probed", setup, plan).files.log(0).read_text()
 
 
@@ -82,6 +83,13 @@ def steps_in_turn(plan, steps=300):
 
 def peak_memory(plan):
     return measured(one_rank(plan, ONE_THREAD, "--model", "gpt2", "--batch-size", "1", "--steps", "3"), 1)
+
+
+def added_memory(ranks):
+    """To a rank's peak under FSDP2, in KiB. glibc is made to give each freed tensor back."""
+    env, args = ONE_THREAD | {"MALLOC_MMAP_THRESHOLD_": str(2**16)}, ("--model", "sharded", "--steps", "3")
+    pinned, bare = (measured(one_rank(plan, env, *args, ranks=ranks), 1) for plan in (PINNED, None))
+    return pinned - bare
 
 
 def comparing(steps, tensors):
@@ -110,6 +118,11 @@ MEASURES = {
         1.1,
         lambda: whole_check(5, "--model", "small", "--batch-size", 32),
     ),
+    "located": (
+        "the same, with a fault to locate / torchrun",
+        2.5,
+        lambda: whole_check(5, "--model", "small", "--batch-size", 32, "--fault", prints="inputs[0].mean(0)"),
+    ),
     "large": ("instep check, compute dominates / torchrun", 2.2, lambda: whole_check(3, "--batch-size", 4096)),
     "pinned": ("a pinned step / a bare step", 1.25, lambda: [steps_in_turn(PINNED) for _ in range(5)]),
     "recorded": ("a step of a full run / a bare step", 1.02, lambda: [steps_in_turn(Plan()) for _ in range(5)]),
@@ -119,6 +132,7 @@ MEASURES = {
         1.35,
         lambda: [(peak_memory(PINNED), peak_memory(None))],
     ),
+    "shards": ("the probe's memory on 4 ranks / on 2", 0.6, lambda: [(added_memory(4), added_memory(2))]),
     "steps": ("comparing ten times the steps", 11, lambda: in_turn(comparing(400, 50), comparing(40, 50), 5)),
     "tensors": ("comparing ten times the tensors", 11, lambda: in_turn(comparing(40, 500), comparing(40, 50), 5)),
     "help": (

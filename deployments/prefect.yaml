@@ -24,7 +24,7 @@ deployments:
     work_pool: *work_pool
 
   - name: on-demand
-    description: Validates a suite, or some of its cases, when asked.
+    description: Validates a suite, or some of its cases or checks, when asked.
     entrypoint: instep.flows.validate.validate
     parameters: {suite: demo}
     work_pool: *work_pool

@@ -31,15 +31,16 @@ class NotPassed(Exception):
 
 
 @flow(name="validate", persist_result=False)
-def validate(suite: str = "demo", cases: list[str] | None = None) -> State[Any]:
+def validate(suite: str = "demo", cases: list[str] | None = None, checks: list[str] | None = None) -> State[Any]:
     """Trains each case of a suite beside its reference, checks it, and publishes the verdicts.
 
     Args:
         suite: The path of a suite file on the worker's machine, or the name of a ready suite.
         cases: The names of the cases to run. Leave it empty to run them all.
+        checks: The kinds of check to run, such as `steps`. Leave it empty to run them all.
     """
     try:
-        run = start_run(suite, cases or ())
+        run = start_run(suite, cases or (), checks or ())
     except InputError as error:
         return Failed(message=f"Nothing was started. {error}", data=error)
 

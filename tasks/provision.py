@@ -18,10 +18,10 @@ from instep.tasks.progress import say
 from instep.tasks.train import as_task_runs
 
 
-def start_run(suite: str, cases: Sequence[str] = ()) -> Run:
+def start_run(suite: str, cases: Sequence[str] = (), checks: Sequence[str] = ()) -> Run:
     """Reads the suite and makes the run's folder. A retry of the flow run finds the same one."""
     mark = str(flow_run.id)[-8:] if flow_run.id else secrets.token_hex(4)
-    return Run(ready_suite(suite, cases), mark=mark, attempt=flow_run.run_count or 1)
+    return Run(ready_suite(suite, cases, checks), mark=mark, attempt=flow_run.run_count or 1)
 
 
 @task("{case.name}: provision devices")

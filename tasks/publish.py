@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
@@ -23,6 +24,7 @@ from instep.render.junit import as_junit
 from instep.render.notice import Notice, notice_of
 from instep.render.words import gist, label, printable, tally
 from instep.runs import past
+from instep.runs.owners import checkout_top
 from instep.runs.store import write_result
 from instep.runs.trends import trend_checks
 from instep.tasks.declare import task
@@ -104,7 +106,7 @@ def prune(run: Run) -> None:
 def publish_result(run: Run) -> None:
     """result.json and junit.xml, in the run's folder."""
     write_result(run.folder.result, run.result())
-    write_whole(run.folder.junit, as_junit(run.result()))
+    write_whole(run.folder.junit, as_junit(run.result(), checkout_top(Path(run.suite.owner.folder))))
 
 
 def publish_run(run: Run) -> Result:

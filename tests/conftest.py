@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+# Where these tests run under GitHub Actions, their planted faults must not reach that job's summary or annotations.
+for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "GITHUB_WORKSPACE"):
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,8 @@ class Case:
     ranks: int = 2
     steps: int | None = None
     always: bool = False  # CI runs it, though it isn't the first case of a cause
+    module: str | None = None  # of the first fault
+    line: str | None = None  # a part of its line's text
 
     @property
     def id(self):
@@ -52,7 +54,24 @@ class Case:
         wrong += [f"faults {faults}"] * (faults != self.faults)
         wrong += [f"note {cause}" for cause in self.without if cause in notes]
         wrong += ["a warning above the report"] * ("RuntimeWarning" in result["printed"])
+        wrong += self.misplaced(result) if faults and (self.module or self.line) else []
         return wrong + [f"no note {cause}" for cause in self.notes if cause not in notes]
+
+    def misplaced(self, result):
+        first = result["findings"][0]
+        text = first["lines"][0]["text"] if first["lines"] else None
+        is_the_line = self.line in (text or "") if self.line else text is None
+        return [f"module {first['module']}"] * (first["module"] != self.module) + [f"line {text}"] * (not is_the_line)
+
+
+@dataclass(frozen=True)
+class Written(Case):
+    source: str = ""
+
+    def words(self, folder):
+        (script := folder / "project" / "train.py").parent.mkdir(exist_ok=True)
+        script.write_text(self.source)
+        return [script]
 
 
 def healthy(command, *notes, **more):
@@ -78,6 +97,7 @@ CASES = [
     healthy("classifier.py --accumulate 16 --batch-size 2 --samples 4000", steps=9),
     healthy("classifier.py --with shuffle-when-alone unseeded"),
     healthy("classifier.py --with summed-loss schedule-by-samples"),
+    healthy("classifier.py --model dropout --with sum-over-ranks"),
     healthy("classifier.py --model dropout", "same-randomness"),
     healthy("classifier.py --model convnet --with channels-last", "batchnorm-per-rank"),
     healthy("classifier.py --model convnet --accumulate 2 --with divided-accumulation"),
@@ -138,6 +158,8 @@ CASES = [
     healthy("generative.py vae"),
     healthy("generative.py vae same-seed", "same-randomness"),
     healthy("generative.py gan"),
+    healthy("generative.py random-partners"),
+    healthy("generative.py crops", always=True),
     healthy("generative.py contrastive"),
     healthy("evaluated.py exact 21", "metric-not-reduced"),
     healthy("evaluated.py exact 601"),
@@ -146,6 +168,7 @@ CASES = [
     healthy("evaluated.py mean-of-batches 22"),
     healthy("spawned.py", always=True),
     healthy("spawned.py one-by-one"),
+    healthy("spawned.py alone-in-the-parent", "start-differs"),
     healthy("with_lightning.py"),
     healthy("with_fabric.py"),
     healthy("with_accelerate.py", always=True),
@@ -155,7 +178,7 @@ CASES = [
     faulty("seeded_by_rank.py teacher", "ranks-start-apart", "init", 0),
     faulty("seeded_by_rank.py average times-world", "gradient-scale", "gradient", 0),
     faulty("classifier.py --fault seed-by-world", "start-differs", "init", 0),
-    faulty("classifier.py --fault no-sampler", "not-sharded", "data", 0),
+    faulty("classifier.py --fault no-sampler", "not-sharded", "data", 0, line="loader = DataLoader("),
     faulty("classifier.py --with unseeded --fault no-sampler", "not-sharded", "data", 0),
     faulty("own_data.py stream-ignores-rank", "not-sharded", "data", 0),
     faulty("no_loader.py whole", "not-sharded", "data", 0),
@@ -165,18 +188,23 @@ CASES = [
     faulty("classifier.py --fault sharded-twice", "samples-missing", "data", 0),
     faulty("own_data.py stream-sharded-twice", "samples-missing", "data", 0),
     faulty("with_accelerate.py sharded-twice", "samples-missing", "data", 0, always=True),
-    faulty("classifier.py --fault no-set-epoch", "same-order-every-epoch", "data", 8),
+    faulty("classifier.py --fault no-set-epoch", "same-order-every-epoch", "data", 8, line="in enumerate(loader)"),
     faulty(
         "classifier.py --samples 1000000 --fault no-set-epoch", "same-order-every-epoch", "data", 31250, always=True
     ),
-    faulty("generative.py local-negatives", "loss-differs", "loss", 0),
-    faulty("classifier.py --fault penalty-per-rank", "loss-differs", "loss", 0),
+    faulty("generative.py local-negatives", "loss-differs", "loss", 0, line="queries @ keys.T"),
+    faulty("generative.py local-negatives shuffled", "loss-differs", "loss", 0, always=True),
+    faulty("classifier.py --fault penalty-per-rank", "loss-differs", "loss", 0, line="0.01 * world"),
     faulty("classifier.py --model dropout --fault eval-mode-on-rank-0", "loss-differs", "loss", 8),
-    faulty("classifier.py --fault bypass", "gradients-not-synced", "gradient", 0),
+    faulty("classifier.py --fault bypass", "gradients-not-synced", "gradient", 0, line="logits = (net if"),
     faulty("classifier.py --fault swapped", "gradients-not-synced", "gradient", 0),
     faulty("classifier.py --fault always-no-sync", "gradients-not-synced", "gradient", 0),
+    faulty("spawned.py times-world", "gradient-scale", "gradient", 0),
+    faulty("spawned.py one-by-one by-option times-world", "gradient-scale", "gradient", 0, always=True),
     faulty("spawned.py bypass", "gradients-not-synced", "gradient", 0),
-    faulty("classifier.py --with clipping --fault times-world", "gradient-scale", "gradient", 0),
+    faulty(
+        "classifier.py --with clipping --fault times-world", "gradient-scale", "gradient", 0, line="loss = loss * world"
+    ),
     faulty("classifier.py --with by-hand --fault sum-not-mean", "gradient-scale", "gradient", 0, ranks=3),
     faulty(
         "classifier.py --accumulate 4 --with divided-accumulation --fault accumulation-twice",
@@ -185,17 +213,21 @@ CASES = [
         0,
     ),
     faulty("generative.py gather-outside-autograd", "gradient-scale", "gradient", 0),
-    faulty("classifier.py --fault one-percent", "gradient-scale", "gradient", 0),
+    faulty("classifier.py --fault one-percent", "gradient-scale", "gradient", 0, line="gradient * 1.01", module="head"),
     faulty("classifier.py --model resnet --fault one-percent", "gradient-scale", "gradient", 0, steps=10),
     faulty("language_model.py --mean-per-rank", "unequal-weighting", "gradient", 0),
     faulty("language_model.py --mean-per-rank --masked", "unequal-weighting", "gradient", 0),
     faulty("no_loader.py 31-and-33", "unequal-weighting", "gradient", 0),
     faulty("no_loader.py 31-and-33 autocast", "unequal-weighting", "gradient", 0),
     faulty("with_trainer.py mean-per-rank", "unequal-weighting", "gradient", 0),
-    faulty("classifier.py --with by-hand --fault clip-first", "clipped-per-rank", "gradient", 0),
+    faulty(
+        "classifier.py --with by-hand --fault clip-first", "clipped-per-rank", "gradient", 0, line="clip_grad_norm_"
+    ),
     faulty("classifier.py --with by-hand --fault clip-first-by-hand", "clipped-per-rank", "gradient", 0),
     faulty("classifier.py --with fsdp --fault clip-by-shard", "clipped-per-rank", "gradient", 0),
-    faulty("classifier.py --fault noisy-backward", "gradient-differs", "gradient", 0),
+    faulty(
+        "classifier.py --fault noisy-backward", "gradient-differs", "gradient", 0, line="gradient.flip", module="head"
+    ),
     faulty("classifier.py --model deep --fault noisy-backward", "gradient-differs", "gradient", 0),
     faulty("classifier.py --fault scheduler-per-rank", "schedule-differs", "lr", 1),
     faulty("classifier.py --samples 4000 --fault scheduler-per-rank", "schedule-differs", "lr", 1),
@@ -205,9 +237,9 @@ CASES = [
     faulty("classifier.py --fault decay-by-world", "update-differs", "update", 0),
     faulty("classifier.py --fault clamp-on-rank-0", "update-differs", "update", 0),
     faulty("classifier.py --fault running-centre", "buffer-differs", "buffer", 0),
-    faulty("evaluated.py not-reduced 20", "metric-not-reduced", "metric", 5),
+    faulty("evaluated.py not-reduced 20", "metric-not-reduced", "metric", 5, line='add_scalar("val_loss"'),
     faulty("evaluated.py reduced-and-ignored 20", "metric-not-reduced", "metric", 5),
-    faulty("with_lightning.py local", "metric-not-reduced", "metric", 62, always=True),
+    faulty("with_lightning.py local", "metric-not-reduced", "metric", 62, always=True, line="self.log("),
     faulty("evaluated.py sampler 21", "metric-differs", "metric", 5),
     faulty("evaluated.py sampler 601", "metric-differs", "metric", 5),
     faulty("with_accelerate.py padding-counted", "metric-differs", "metric", 31),

@@ -5,9 +5,8 @@
 
 import random
 import textwrap
-from dataclasses import dataclass
 
-from corpus.cases import Case
+from corpus.cases import Written
 
 IDIOMS = {
     "batch": ["constant", "class", "option", "dict", "global"],
@@ -20,7 +19,8 @@ IDIOMS = {
     "evaluation": ["none", "reduced", "rank-0"],
     "reduction": ["ddp", "ddp", "by-hand"],
     "normalisation": ["none", "none", "layer", "batch"],
-    "launcher": ["torchrun", "torchrun", "torchrun", "spawn"],
+    "launcher": [*["torchrun"] * 17, "spawn", "fork", "fork"],
+    "logger": ["wandb", *["report"] * 4],
 }
 # Each fault, with the idioms in which it can be planted.
 FAULTS = {
@@ -80,6 +80,10 @@ _SCHEDULES = {
     "by-loader": "LambdaLR(optimizer, lambda step: 1 - step / (EPOCHS * {length} // accumulate + 1))",
     "by-samples": "LambdaLR(optimizer, lambda step: min(1, (step + 1) * {size} * world * accumulate / 2000))",
     "one-cycle": "OneCycleLR(optimizer, 0.01, total_steps=EPOCHS * {length} // accumulate)",
+}
+_LOGGERS = {
+    "wandb": "import wandb\nwandb.init(mode='disabled')\nlog = wandb.log",
+    "report": "from instep import report as log",
 }
 _SCRIPT = """\
 import argparse
@@ -181,18 +185,10 @@ with torch.no_grad(), {autocast}:
 net.train()
 {pool}
 if rank == 0:
-    wandb.log({{"score/a": float(totals[0] / totals[2]), "score/b": float(totals[1] / totals[2]), "epoch": epoch}})"""
+    log({{"score/a": float(totals[0] / totals[2]), "score/b": float(totals[1] / totals[2]), "epoch": epoch}})"""
 
 
-@dataclass(frozen=True)
-class Generated(Case):
-    source: str = ""
-
-    def words(self, folder):
-        (script := folder / "project" / "train.py").parent.mkdir(exist_ok=True)
-        script.write_text(self.source)
-        return [script]
-
+class Generated(Written):
     def mistakes(self, result):
         return [f"verdict {result['verdict']}"] * (result["verdict"] != self.verdict)
 
@@ -222,6 +218,7 @@ def _write(
     reduction,
     normalisation,
     launcher,
+    logger,
 ):
     settings, size = _SIZES[batch]
     shard = {"shard": "0", "shards": "1"} if fault == "not-sharded" else {"shard": "rank", "shards": "world"}
@@ -248,7 +245,7 @@ def _write(
         "in_forward": in_forward,
         "join": ["dist.init_process_group('gloo', rank=rank, world_size=world)"],
         "data": [_DATA[data].format(size=size, **shard)],
-        "logger": ["import wandb", "wandb.init(mode='disabled')"] * (evaluation != "none"),
+        "logger": [_LOGGERS[logger]] * (evaluation != "none"),
         "set_epoch": ["sampler.set_epoch(epoch)"] * (data in ("sampler", "long-epochs") and fault != "no-set-epoch"),
         "noise": [_NOISE.get(randomness, "")],
         "count": count * (loss == "global-count"),
@@ -267,7 +264,7 @@ def _write(
             "train(int(os.environ['RANK']), int(os.environ['WORLD_SIZE']))"
             if launcher == "torchrun"
             else "os.environ.update(MASTER_ADDR='localhost', MASTER_PORT='29500')\nworld = torch.cuda.device_count()\n"
-            "torch.multiprocessing.spawn(train, args=(world,), nprocs=world)"
+            f"torch.multiprocessing.start_processes(train, (world,), world, start_method={launcher!r})"
         ],
     }
     terms = {"size": size, "share": "1" if fault == "local-count" else "world"}

@@ -9,20 +9,27 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from corpus import cases, keras_cases
+from corpus import cases, keras_cases, parallel_cases, sharded_cases
 from corpus.generated import generated
+from corpus.planted import planted
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("words", nargs="*")
 parser.add_argument("--keras", action="store_true", help="the Keras corpus, in place of PyTorch's")
+parser.add_argument("--parallel", action="store_true", help="the corpus of sharded and split models")
 parser.add_argument("--generated", type=int, nargs=2, metavar=("FIRST", "END"), help="the scripts of those seeds")
 parser.add_argument("--faulty", action="store_true", help="with a fault planted in each generated script")
+parser.add_argument("--planted", type=int, nargs=2, metavar=("FIRST", "END"), help="faults whose place must be named")
 parser.add_argument("--show", action="store_true", help="print every report, not only the wrong ones")
 parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep each case's result and run there")
 options = parser.parse_args()
 corpus = (keras_cases if options.keras else cases).CASES
+if options.parallel:
+    corpus = [*parallel_cases.CASES, *sharded_cases.CASES]
 if options.generated:
     corpus = [generated(seed, faulty=options.faulty) for seed in range(*options.generated)]
+if options.planted:
+    corpus = list(map(planted, range(*options.planted)))
 chosen = [case for case in corpus if any(word in case.id for word in options.words or [""])]
 right = []
 for case in chosen:

@@ -90,7 +90,7 @@ def test_the_example_of_a_gate_judges(losses, verdict):
         pytest.param(text, id=f"{page}-{number}")
         for page in PAGES
         for number, text in enumerate(blocks(page, "yaml"))
-        if not text.startswith("definitions:")  # Prefect's file
+        if page != "ci" and not text.startswith("definitions:")  # GitHub's file, and Prefect's
     ],
 )
 def test_a_suite_or_a_part_of_one_loads(text):

@@ -60,7 +60,16 @@ def three_gpus(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("visible", "entries"),
-    [("2,0", ["2", "0"]), ("", []), ("-1", []), ("1, 7, 0", ["1"]), ("0,0", ["0"]), ("NoDevFiles", [])],
+    [
+        ("2,0", ["2", "0"]),
+        ("", []),
+        ("-1", []),
+        ("1, 7, 0", ["1"]),
+        ("0,0", ["0"]),
+        ("NoDevFiles", []),
+        ("MIG-a,MIG-b", ["MIG-a"]),
+        ("1,MIG-a", ["1"]),
+    ],
 )
 def test_cuda_visible_devices_is_honoured(three_gpus, monkeypatch, visible, entries):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

@@ -54,6 +54,7 @@ def test_a_healthy_script_that_resumes_by_itself_passes_and_leaves_the_users_fil
     outcome = run(f"{PAIR}, args: [--checkpoint, last.pt], checks: {{{checks}}}")
     assert verdicts(outcome) == {"parity": "pass", "accuracy": "pass", "speed": "pass"}
     assert (tmp_path / "log.csv").read_text() == "mine" and not (tmp_path / "last.pt").exists()
+    assert all(check.seconds > 0.1 and check.script == str(tmp_path / "train.py") for check in outcome.checks)
     history = pd.read_parquet(folder().history)
     assert {"loss", "val_accuracy"} <= set(history.metric)
     assert [len(curve.values) for curve in outcome.checks[0].curves] == [24, 24]

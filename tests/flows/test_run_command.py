@@ -59,16 +59,23 @@ def test_a_missing_suite_names_the_ready_ones(capsys):
 @pytest.mark.slow
 def test_every_case_is_run_and_published_before_the_flow_ends_in_its_verdict(tmp_path, prefect_home):
     cases = [quick("crash", "crash"), quick("hang", "hang", more="timeout: 1"), quick("{odd} ü", 0.95)]
+    cases[0] = cases[0].replace("checks: {", "checks: {reload: {}, ")
     write_suite(tmp_path, *cases, top="name: mixed\nnotify: slack-webhook/absent")
-    options = ["--json", "out/result.json", "--junit", "junit.xml", "--html", "report.html"]
-    done = subprocess.run([*INSTEP, "run", "suite.yaml", *options], cwd=tmp_path, capture_output=True, text=True)
+    options = ["--json", "out/result.json", "--junit", "junit.xml", "--html", "report.html", "--check", "accuracy"]
+    env = os.environ | {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(tmp_path / "summary.md")}
+    command = [*INSTEP, "run", "suite.yaml", *options]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 4, done.stderr
     assert "Traceback" not in done.stderr
     assert all(words in done.stdout for words in ("RuntimeError", "timeout of 1 s", "no block slack-webhook/absent"))
-    assert done.stdout.splitlines()[-1] == "ERROR  3 checks: 2 broke, 1 passed"
+    tally, *annotations = done.stdout.splitlines()[-3:]
+    assert tally == "ERROR  3 checks: 2 broke, 1 passed; 1 more left out"
+    assert all(line.startswith("::error file=quick.py,") for line in annotations)
+    assert "Left out of this run: reload of crash." in (tmp_path / "summary.md").read_text()
     result = json.loads((tmp_path / "out/result.json").read_text())
     assert [check["verdict"] for check in result["checks"]] == ["error", "error", "pass"]
     assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("errors") == "2"
+    assert float(ElementTree.parse(tmp_path / "junit.xml").find("testsuite[@name='hang']/testcase").get("time")) >= 1
     assert "RuntimeError" in (tmp_path / "report.html").read_text()
     with closing(sqlite3.connect(prefect_home / "prefect.db")) as stored:
 

@@ -33,6 +33,7 @@ def play(path, mark, *verdicts, attempt=1):
     for case, verdict in zip(run.suite.cases, verdicts, strict=False):
         curves = [Curve("loss", "candidate", [0, 1], [1.0, float("nan")])]
         check = CheckResult(case=case.name, check="steps", verdict=Verdict(verdict), summary="So.", curves=curves)
+        check.seconds = float(attempt)
         reused = run.reusable(case)
         run.record(reused or Outcome(case=case.name, checks=[check]), reused=bool(reused))
     return run
@@ -46,6 +47,7 @@ def test_a_retry_reuses_what_passed_and_shows_the_earlier_attempt(path):
         ["Passed in attempt 1, and was not trained again."],
         ["Attempt 1 ended as fail. steps: So."],
     ]
+    assert [check.seconds for check in result.checks] == [1.0, 2.0]
     assert news(result) == ["b: passed only in attempt 2, so it may be flaky."]
     assert play(path, "next", "error", "error").result().verdict == "error"
 

@@ -161,6 +161,7 @@ def test_a_trace_survives_other_rounding_where_golden_losses_do_not(tmp_path):
 
     changed = run("OMP_NUM_THREADS: 1", "--smoothing=0.01", checks="steps: {steps: 8}")["steps"]
     assert (changed.verdict, changed.findings[0].step) == ("fail", 0)
+    assert "cross_entropy" in changed.findings[0].lines[0].text
 
     trace.write_bytes(trace.read_bytes()[:-1])
     assert "not the trace that its baseline was accepted with" in run("", checks="steps: {}")["steps"].summary

@@ -36,7 +36,7 @@ def curve(training, metric):
     [
         pytest.param("tf.data per-replica-batch schedule", "keras", marks=slow),
         pytest.param("tf_keras workers tf.data per-worker-batch schedule", "tf_keras", marks=slow),
-        pytest.param("loop per-replica-batch schedule", "keras", marks=exhaustive),
+        pytest.param("loop option schedule", "keras", marks=exhaustive),
         pytest.param("torch schedule", "keras", marks=exhaustive),
     ],
 )
@@ -56,6 +56,22 @@ def test_the_reference_follows_the_candidate(runner, switches, framework):
         assert len(curve(candidate, metric)) == count
         assert curve(candidate, metric) == pytest.approx(curve(reference, metric), abs=1e-5)
     assert differs_by_design(candidate, reference) == []
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("switches", "reason"),
+    [
+        ("loop per-replica-batch regularizer", "divided by a batch size that the reference was not told"),
+        ("loop per-replica-batch mean-over-replicas counted-steps", "counted by a batch size"),
+        ("loop per-replica-batch sized-beforehand", "could not be given the candidate's samples"),
+    ],
+)
+def test_a_script_that_goes_by_its_own_batch_size_differs_by_design(runner, switches, reason):
+    candidate = runner.train("candidate", setup(switches, 2))
+    reference = train_reference(runner, setup(switches, 1), candidate)
+    assert reference.status == "finished", reference.log
+    assert reason in differs_by_design(candidate, reference)[0]
 
 
 @slow

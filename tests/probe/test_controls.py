@@ -14,7 +14,8 @@ from instep.records.plan import Controls, Observed, Plan
 from instep.stepcheck.sides import unpack
 
 SCRIPT = Path(__file__).parent / "scripts" / "eventful.py"
-EVERYTHING = Observed(**{field.name: True for field in fields(Observed)})
+CHOSEN = {"computation": (1, 2), "strips": {"0.weight": 0}}
+EVERYTHING = Observed(**{field.name: True for field in fields(Observed)} | CHOSEN)
 
 
 def states(folder):

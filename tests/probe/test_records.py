@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from instep.probe.recorder import Recorder
 from instep.records.facts import Applied, Facts
 from instep.records.folders import TrainingFolder
-from instep.records.plan import Plan
+from instep.records.plan import Placed, Plan
 from instep.records.reference import CandidateLoader, CandidatePass, ReferencePlan, WholeBatches
 from instep.records.trace import Fact, Header
 
@@ -14,6 +14,7 @@ from instep.records.trace import Fact, Header
 def test_a_plan_survives_its_file(tmp_path):
     plan = Plan.step_check(5).confirming().nudged()
     plan = replace(plan, controls=replace(plan.controls, whole_loaders=("a.0",), redrawn_weights={"w": 0.5}))
+    plan = plan.controlling(placements=[{"w": Placed("v", [4], 0, [[0, 2]])}]).observing(strips={"v": 0})
     (tmp_path / "plan.json").write_text(json.dumps(asdict(plan)))
     assert Plan.load(str(tmp_path / "plan.json")) == plan
 

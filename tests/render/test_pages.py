@@ -61,13 +61,13 @@ class Page(HTMLParser):
 def test_markdown_shows_users_text_as_text_with_its_table_and_plots(result):
     page = Page(MarkdownIt("commonmark").enable("table").render(case_page(ODD, result.checks[:1])))
     assert not {"b", "a"} & set(page.tags)
-    assert (page.tags.count("td"), page.tags.count("img"), page.tags.count("pre")) == (4, 2, 1)
+    assert (page.tags.count("td"), page.tags.count("img"), page.tags.count("pre")) == (4, 3, 1)
     assert page.texts.count(ODD) == 5
 
 
 def test_the_report_starts_with_the_verdict_and_needs_nothing_else(result):
     page = Page(as_html(result))
-    assert "b" not in page.tags and page.tags.count("img") == 2
+    assert "b" not in page.tags and page.tags.count("img") == 3
     assert all(address.startswith(("data:image/png", "#")) for address in page.addresses)
     order = ["FAIL", "New since the last run", "instep run suite.yaml --case=a", "Trends"]
     assert sorted(order, key=page.texts.index) == order
@@ -77,11 +77,11 @@ def test_trends_are_plotted_in_their_artifact_and_in_the_report(result):
     curve = Curve("throughput", "each run", [0, 1, 2], [5.0, 5.0, 4.0], "run", {2: "abc1234"})
     trends = [CheckResult(case="a", check="trend", verdict=Verdict.PASS, summary="1 change.", curves=[curve])]
     assert trends_page(trends).count("data:image/png") == 1
-    assert Page(as_html(result, trends)).tags.count("img") == 3
+    assert Page(as_html(result, trends)).tags.count("img") == 4
 
 
-def test_junit_counts_an_undecided_check_as_an_error(result):
-    root = ElementTree.fromstring(as_junit(result))
+def test_junit_counts_an_undecided_check_as_an_error(result, tmp_path):
+    root = ElementTree.fromstring(as_junit(result, tmp_path))
     assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["3", "1", "1", "0"]
     assert root.find("testsuite/testcase/failure").get("message") == f"Metric: {ODD} (parity)."
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from instep.gates.reload import judge_reload
-from instep.gates.resume import judge_restart
+from instep.gates.resume.judge import judge_restart
 from instep.probe.checkpoints import Prediction, Turn
 from instep.probe.torch.restarts import contents
 
@@ -75,6 +75,53 @@ def test_augmentation_is_a_note_even_where_the_rate_then_follows_another_metric(
     assert [(each.cause, each.severity) for each in found] == [("random-state", "note")]
 
 
+@pytest.mark.parametrize(("stages", "expected"), [((0, 0), []), ((0, 1), ["weights-not-restored"])])
+def test_running_statistics_may_be_those_of_any_rank_in_the_stage(stages, expected):
+    unbroken = [UNBROKEN, [replace(each, buffers={"mean": [-1.0]}) for each in UNBROKEN]]
+    restarted = [[replace(each, first=each.step == 4) for each in unbroken[1][4:]]] * 2
+    found = judge_restart(unbroken, restarted, 4, whole=True, adaptive=False, stages=stages).findings
+    assert [each.cause for each in found] == expected
+
+
+def test_a_stage_may_have_more_optimizers_than_another():
+    unbroken = [UNBROKEN, [each for each in UNBROKEN for _ in range(2)]]
+    restarted = [[replace(each, first=each.step == 4) for each in rank if each.step >= 4] for rank in unbroken]
+    assert judge_restart(unbroken, restarted, 4, whole=True, adaptive=False).findings == []
+
+
+def keras_restart(change=lambda step: {}, end=8, whole=True, adaptive=False, **both):
+    """Epochs have four steps. Both ranks go on from step 4."""
+    unbroken = [replace(turn(step), **{"schedulers": [], "epochs_left": 2 - step // 4, **both}) for step in range(12)]
+    right = [replace(unbroken[step], step=step - 4, first=step == 4) for step in range(4, end)]
+    changed = [replace(each, **change(each.step + 4)) for each in right]
+    found = judge_restart([unbroken[:8]] * 2, [changed] * 2, 4, whole=whole, adaptive=adaptive, keras=True).findings
+    assert not any("state_dict" in each.hint or "torch" in each.hint for each in found)
+    return [f"{each.severity} {each.cause}" for each in found]
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ({}, []),
+        ({"change": lambda step: {"inputs": [1], "indices": [], "labels": [2]}}, ["note sampler-state"]),
+        ({"change": lambda step: {"generators": 9}}, ["note random-state"]),
+        ({"change": lambda step: {"inputs": [1], "buffers": {"mean": [0.0]}}}, ["fault weights-not-restored"]),
+        ({"change": lambda step: {"inputs": [1], "optimizer": {"w:momentum": [0.0]}}}, ["fault optimizer-state"]),
+        ({"change": lambda step: {"lr": [0.1]}}, ["fault scheduler-state"]),
+        ({"change": lambda step: {"lr": [0.1]}, "adaptive": True}, ["note callback-state"]),
+        ({"change": lambda step: {"lr": [0.3]}, "adaptive": True}, ["fault scheduler-state"]),
+        ({"end": 12}, ["fault progress-state"]),
+        ({"end": 10, "into_epoch": 2}, ["note progress-state"]),
+        ({"end": 12, "into_epoch": 2}, ["fault progress-state"]),
+        ({"end": 12, "stops_early": True}, ["note callback-state"]),
+        ({"change": lambda step: {"epochs_left": 2}, "stops_early": True}, ["fault progress-state"]),
+        ({"change": lambda step: {"epochs_left": 2}, "whole": False}, ["fault progress-state"]),
+    ],
+)
+def test_what_keras_itself_does_not_restore_is_a_note(case, expected):
+    assert keras_restart(**case) == expected
+
+
 SAVED = Prediction(0, "Net", 4, weights=[1.0], outputs=[2.0], file="last.pt")
 
 
@@ -105,5 +152,5 @@ def test_a_models_tensors_are_found_under_any_prefix():
         "more": [{"ema": model.state_dict()}, other.state_dict()],
         "optimizer": torch.optim.Adam(model.parameters()).state_dict(),
     }
-    found = [(list(state), wrapped) for state, wrapped in contents.states_in(checkpoint, model)]
+    found = [(list(state.values), state.wrapped) for state in contents.states_in(checkpoint, model)]
     assert found == [(list(model.state_dict()), True), (list(model.state_dict()), False)]

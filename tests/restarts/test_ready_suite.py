@@ -20,3 +20,10 @@ def test_the_suite_passes_through_the_flow(tmp_path):
     unsettled = {(each["check"], each["verdict"]) for each in result["checks"] if each["verdict"] != "pass"}
     assert unsettled <= {("speed", "inconclusive")}
     assert len(result["checks"]) == 14
+
+
+@pytest.mark.parametrize(("checks", "held"), [("resume: {ranks: 4}", 4), ("reload: {ranks: 3}", 3), ("resume: {}", 2)])
+def test_a_case_holds_the_ranks_of_its_restarts(tmp_path, checks, held):
+    (tmp_path / "train.py").touch()
+    (suite := tmp_path / "suite.yaml").write_text(f"cases: [{{script: train.py, ranks: 2, checks: {{{checks}}}}}]")
+    assert [case.ranks for case in load_suite(str(suite)).cases] == [held]

@@ -3,33 +3,8 @@ from pathlib import Path
 import pytest
 
 from instep.gates.restarts import check_reload, check_resume
-from instep.launch.engines.local import LocalEngine
-from instep.launch.training import Runner
-from instep.records.results import Result
-from instep.records.setups import Setup
-from instep.records.store import CaseFolder
-from instep.render.terminal import as_text
 
-
-@pytest.fixture
-def allocation():
-    with LocalEngine().provision(4, cpu=True) as held:
-        yield held
-
-
-@pytest.fixture
-def run(tmp_path, allocation):
-    def run(check, words, script="resumable.py", ranks=2, **options):
-        (cwd := tmp_path / f"project-{check.__name__}").mkdir()
-        setup = Setup(
-            script=Path(__file__).with_name(script), args=tuple(words.split()), cwd=cwd, ranks=ranks, timeout=300
-        )
-        result = check(Runner(allocation, CaseFolder(tmp_path / "case")), setup, **options)
-        print(as_text(Result(checks=[result])))
-        assert not list(cwd.iterdir())
-        return " ".join([result.verdict, *(finding.cause for finding in result.findings)])
-
-    return run
+ONE_SHARD = Path(__file__).parents[3] / "shared/scripts/faulty/checkpoint_of_one_shard.py"
 
 
 @pytest.mark.slow
@@ -88,3 +63,9 @@ def test_the_checkpoints_of_libraries_pass(run, library):
 def test_two_models_with_an_optimizer_each_pass(run):
     assert run(check_resume, "", "two_models.py") == "pass"
     assert run(check_reload, "", "two_models.py") == "pass"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not ONE_SHARD.exists(), reason="needs the shared scripts")
+def test_a_checkpoint_of_one_ranks_shards_is_incomplete(run):
+    assert run(check_reload, "", ONE_SHARD) == "fail checkpoint-incomplete"

@@ -30,6 +30,11 @@ QUICK = {
 }
 TRAINING = {
     "check --json {} train.py": "result",
+    "check --junit {} train.py": "junit",
+    "check --html {} train.py": "report",
+    "bisect --good HEAD --json {} train.py": "result",
+    "bisect --good HEAD --junit {} train.py": "junit",
+    "bisect --good HEAD --html {} train.py": "report",
     "run suite.yaml --json {}": "result",
     "run suite.yaml --junit {}": "junit",
     "run suite.yaml --html {}": "report",
@@ -101,7 +106,7 @@ def test_a_runs_reports_are_known_again_as_are_those_of_the_first_release():
     from instep.suite.load import load_suite
 
     result = Run(load_suite("suite.yaml"), "m").result()
-    Path("junit.xml").write_bytes(as_junit(result))
+    Path("junit.xml").write_bytes(as_junit(result, Path.cwd()))
     Path("report.html").write_text(as_html(result))
     (stored,) = (Path(__file__).parents[1] / "compatibility" / "stored" / "home").glob("runs/*/*")
     kinds = [output_kinds.JUNIT, output_kinds.REPORT, output_kinds.RESULT, output_kinds.TRENDS]

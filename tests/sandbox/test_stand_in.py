@@ -94,6 +94,18 @@ torch.testing.assert_close(synced.module.state_dict(), plain.state_dict())
     assert "SyncBatchNorm on gloo" in controls(training)
 
 
+@pytest.mark.slow
+def test_ignite_gets_gloo_for_nccl(train):
+    training = train(
+        """
+import ignite.distributed as idist
+with idist.Parallel(backend="nccl") as parallel:
+    parallel.run(lambda rank: print("sum", idist.all_reduce(1), idist.backend()))
+"""
+    )
+    assert "sum 2 gloo" in training.files.log(0).read_text(), training.log
+
+
 def test_what_has_no_stand_in_is_named(train):
     training = train("import torch\ngraph = torch.cuda.CUDAGraph()", ranks=1)
     assert training.status == "crashed"

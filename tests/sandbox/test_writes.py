@@ -10,7 +10,7 @@ import pytest
 from instep.gates.restarts import _Inheriting
 from instep.launch.engines.local import LocalEngine
 from instep.launch.training import Runner
-from instep.probe.checkpoints import snapshot
+from instep.probe.snapshots import snapshot
 from instep.records.setups import Setup
 
 
@@ -202,10 +202,10 @@ def test_a_snapshot_holds_what_was_removed_and_replaced(project):
     project.add({"gone": "", "folder/old": "", "kept": ""})
     project.run_harmlessly("""
         import os, shutil
-        from instep.probe.checkpoints import take_snapshot
+        from instep.probe.snapshots import _take
         from instep.records.plan import Plan
         os.remove("gone"), shutil.rmtree("folder"), os.mkdir("folder"), open("folder/new", "w").close()
-        take_snapshot(Plan.load(os.environ["INSTEP_PLAN"]).files, 0)
+        _take(Plan.load(os.environ["INSTEP_PLAN"]).files, 0, keras=False)
     """)
     heir = _Inheriting(project.base / "case", snapshot(project.plan.files, 0))
     look = (sys.executable, "-c", "import glob; print(sorted(glob.glob('**', recursive=True)))")

@@ -35,6 +35,19 @@ def test_the_temporary_server_takes_the_users_own_password_and_closes_an_old_dat
     assert not (instep_home / "server-password").exists()
 
 
+def test_a_second_machine_is_kept_from_a_database_that_is_in_use(settings, monkeypatch):
+    from instep.server import database
+
+    with settings():
+        monkeypatch.setattr("socket.gethostname", lambda: "login1")
+        with database.claimed(), database.claimed():
+            monkeypatch.setattr("socket.gethostname", lambda: "login2")
+            with pytest.raises(MachineError, match="in use on login1"), database.claimed():
+                pass
+        with database.claimed():
+            pass
+
+
 def test_another_server_on_loopback_is_not_sent_the_password(settings):
     from instep.server import password, services
 

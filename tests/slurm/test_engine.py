@@ -73,6 +73,16 @@ print(json.dumps([os.environ[name] for name in {names}]))
     assert slurm("squeue", "-h") == "" and not list(instep_home.glob("slurm/*"))
 
 
+def test_a_job_from_within_a_job_runs_and_takes_no_gpu_that_it_was_not_given(slurm, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a, Stand-in'; echo '1, GPU-b, Stand-in'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    outer = {"SLURM_JOB_ID": "999", "SLURM_STEP_GPUS": "0,1", "SLURM_MEM_PER_CPU": "1", "SLURM_MEM_PER_NODE": "1"}
+    for name, value in outer.items():
+        monkeypatch.setenv(name, value)
+    with provision(setup=[f"export PATH={tmp_path}:$PATH"]) as allocation:
+        assert allocation.devices.kind == "cpu"
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -81,7 +91,7 @@ print(json.dumps([os.environ[name] for name in {names}]))
         ({"time": "2-0"}, r"never start job \d+: it is PENDING \(Partition\w+\)"),
         ({"sbatch": ["--begin=now+1hour"], "queue_timeout": 1}, r"still PENDING \(BeginTime\) after 1 s"),
         ({"setup": ["modul load cuda"]}, "(?s)ended as FAILED.*not found.*This set-up line failed: modul load cuda"),
-        ({"require_gpus": True, "gpus_per_node": 1}, "nvidia-smi shows too few on n1, n2"),
+        ({"require_gpus": True, "gpus_per_node": 1}, "the job has too few on n1, n2"),
     ],
 )
 def test_a_job_that_can_not_serve_is_reported_with_the_reason(slurm, options, words):

@@ -31,6 +31,7 @@ from instep.stepcheck.rules import (
     buffers,
     clipping,
     dropout,
+    engines,
     metrics,
     missing_samples,
     not_finite,
@@ -43,6 +44,7 @@ from instep.stepcheck.rules import (
     schedule,
     sharding,
     start,
+    teams,
     unexplained,
     unsynced,
     updates,
@@ -112,10 +114,13 @@ SYNCHRONIZED = together(KERAS, facts(synchronized_buffers=("centre",)))
 SAME_BATCHES = steps(ALL, fetched=lambda rank, step: [step.step, 50 + step.step])
 RUNNING_LOSS = logs("loss", 2.0, 2.2, 2.1, evaluated=False)
 OTHERWISE = lambda name, sketch: sketch + 0.1 * vector("error", name) * (name == "head")  # noqa: E731
+A_MEAN = together(steps(means={"train.py:9 4": [12, 1.0]}), facts(ALONE, enlarged=2))
 HALVED = lambda name, sketch: sketch / 2  # noqa: E731
 ENDS_AFTER_A_STEP = traces(
     RANKS, steps=lambda rank, trace: trace.steps[:1], passes=lambda rank, trace: trace.passes[:1]
 )
+ON_A_MESH = ("mesh", 0, 1)
+BY_HAND = together(backward_passes(ALONE), sketches("gradient", lambda name, step, rank, old: old / (2 + step), on=ALL))
 FIRST_HEAD = "First: head, gap 1e-1; rounding explains up to"
 FIRST_AT_THE_START = "First: head, gap 9e-2; rounding explains up to"
 
@@ -170,6 +175,43 @@ EXAMPLES = [
         disturbed("start", 1e-6, at=[0]),
         0,
         f"The ranks begin with other values than the reference in 1 of 3 tensors.\n{FIRST_AT_THE_START} 1e-4.",
+    ),
+    Example(
+        teams.BatchesDiffer,
+        facts(links=(ON_A_MESH, ("sums", 0, 1))),
+        facts(links=(ON_A_MESH, ("sums", 0, 1), ("gathers", 0, 1))),  # they pool their samples first
+        0,
+        "Ranks 0 and 1 compute one model together, and don't get the same samples.\n"
+        "Rank 0 is part 0; rank 1 is part 1.",
+    ),
+    Example(
+        engines.DividedTwice,
+        facts(ALL, engine="DeepSpeed", divides_twice=4),
+        facts(ALL, engine="DeepSpeed"),
+        0,
+        "The script divides the loss by 4, the accumulation count, and DeepSpeed does so again.",
+    ),
+    Example(
+        engines.MayBeDividedTwice,
+        facts(ALL, engine="DeepSpeed", divides_twice=2, divides_a_sum=True),
+        facts(ALL, engine="DeepSpeed"),
+        0,
+        "The script divides the loss by 2, the accumulation count, and DeepSpeed does so again. "
+        "What it divides is a sum, so that may be meant.",
+    ),
+    Example(
+        engines.ClippedInVain,
+        facts(ALL, engine="DeepSpeed", clips=True, clips_in_vain=True),
+        facts(ALL, engine="DeepSpeed", clips=True),
+        0,
+        "The script clips the gradients, but DeepSpeed steps with longer ones: it keeps its own.",
+    ),
+    Example(
+        clipping.ClippedByAnotherNorm,
+        together(BY_HAND, times("gradient", 0.9)),
+        BY_HAND,
+        0,
+        "The reference clips its gradient, and the ranks shorten the same one by another factor.",
     ),
     Example(
         unsynced.NotSynced,
@@ -299,8 +341,8 @@ EXAMPLES = [
     ),
     Example(
         replay.ScaledOnTheWay,
-        together(replayed(HALVED, likeness="unlike"), steps(collectives=1)),
-        together(replayed(lambda name, sketch: sketch * 0.8, likeness="unlike"), steps(collectives=1)),  # its share
+        together(replayed(HALVED, likeness="scaled", answered=1), steps(collectives=1), A_MEAN),
+        together(replayed(HALVED, likeness="scaled"), steps(collectives=1), A_MEAN),  # it may have had half the tokens
         0,
         "Every gradient is 2.000 times what one process gets from the same data: the rank count.",
     ),
@@ -314,10 +356,23 @@ EXAMPLES = [
     ),
     Example(
         replay.ScaledOnTheWay,
-        replayed(HALVED, likeness="loose"),
-        together(replayed(HALVED, replaced=True), steps(collectives=1)),  # as if it was given counts over all ranks
+        together(replayed(HALVED, likeness="loose"), A_MEAN),
+        together(replayed(HALVED, likeness="loose"), facts(ALONE, enlarged=2)),  # a sum needs that factor
         0,
         "Every gradient is 2.000 times what one process gets from the same data: the rank count.",
+    ),
+    Example(
+        replay.MeanOfMeans,
+        together(
+            replayed(),
+            steps(means=lambda rank, step: {"train.py:9 4": [5 + rank, 1.0]}),
+            OTHER_DATA,
+            disturbed("gradient", on=ALONE),
+        ),
+        together(replayed(), steps(means=lambda rank, step: {"train.py:9 4": [5 + rank, 1.0]})),
+        0,
+        "The gradient is a mean of means over unequal numbers of samples or tokens.\n"
+        "At train.py:9 the ranks divide by 5, 6, and then count equally.",
     ),
     Example(
         schedule.ScheduleApart,

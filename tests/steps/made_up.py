@@ -11,6 +11,7 @@ from instep.records.trace import BUCKETS, End, Header, Logged, Pass, RankTrace, 
 from instep.render.steps.result import as_result
 from instep.stepcheck.comparison import apply_rules
 from instep.stepcheck.diagnosis import diagnose
+from instep.stepcheck.layouts.assembly import assembled_pair
 from instep.stepcheck.measure.replay import compare_replay
 from instep.stepcheck.measure.samples import count_samples
 from instep.stepcheck.measure.walk import measure
@@ -80,7 +81,7 @@ class Pair:
             one = self.ranks[rank].passes[number]
             return None if one.dataset_size is None else np.concatenate(one.fingerprints)
 
-        return Side(self.ranks, orders), Side([self.reference])
+        return assembled_pair(Side(self.ranks, orders), Side([self.reference]))
 
     def table(self, earlier=None):
         sides = self.sides()

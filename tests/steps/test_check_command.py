@@ -60,6 +60,7 @@ def test_the_demo_catches_its_fault_and_passes_the_mended_script(capsys):
     assert report[0] == (
         "Step 0, gradient: the ranks step with different gradients in 6 of 6 tensors (gradients-not-synced)."
     )
+    assert report.pop(1).startswith("  bypassed_wrapper.py:")
     assert report[1].startswith("  First: encoder.0.weight, gap ")
     assert report[1].endswith("Each rank holds only its own.")
     assert report[2].endswith("Call model(x), not model.module(x).")
@@ -129,6 +130,16 @@ def test_allow_makes_a_note_and_strict_makes_a_fault(check):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("size", "given"), [("16 // dist.get_world_size()", None), ("options.each", "--each 16")])
+def test_an_option_is_given_only_if_it_is_the_batch_size(check, size, given):
+    parsing = "import argparse; parser = argparse.ArgumentParser(); parser.add_argument('--each', type=int, default=8)"
+    source = SMALL.format(width=2, before=f"{parsing}; options = parser.parse_args()", each_step="")
+    Path("train.py").write_text(source.replace("DataLoader(data, 8,", f"DataLoader(data, {size},"))
+    code, printed, _ = check("train.py")
+    assert code == 0 and f"reference batch 16 = 2 x 8{f', by {given}' if given else ''}." in printed, printed
+
+
+@pytest.mark.slow
 def test_a_hang_shows_the_line_of_each_rank(check):
     code, output, result = check(small(each_step="if rank == 1 and step == 1: dist.barrier()"))
     assert (code, result["findings"][0]["cause"], result["findings"][0]["step"]) == (1, "ranks-diverge", 2)
@@ -178,7 +189,7 @@ def test_a_reference_of_several_ranks(check):
 def test_a_batch_that_no_device_holds_is_dealt_another_way(check):
     code, output, result = check(small(each_step="torch.empty(2**50 * (len(x) > 8))"))
     assert (code, "2 ranks against themselves" in output) == (0, True), output
-    assert "which broke on the joined batch" in result["checks"][0]["not_checked"][0]
+    assert "against one process, which broke (Rank 0 died first" in result["checks"][0]["not_checked"][0]
 
 
 @pytest.mark.slow
@@ -234,6 +245,7 @@ def test_accelerate_launch(check):
 
 
 def test_the_command_imports_no_framework_and_no_prefect():
-    code = "import sys, instep.cli.check, instep.stepcheck.driver, instep.render.steps.result; print(*sys.modules)"
+    modules = "instep.cli.check, instep.cli.github_report, instep.stepcheck.driver, instep.render.steps.result"
+    code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {"torch", "tensorflow", "prefect", "pandas", "pydantic", "matplotlib"}.isdisjoint(loaded)
+    assert {"torch", "tensorflow", "prefect", "pandas", "pydantic", "matplotlib", "jinja2"}.isdisjoint(loaded)

@@ -1,8 +1,9 @@
 import pytest
-from corpus import keras_cases
-from corpus.cases import CASES
+from corpus import cases, keras_cases, parallel_cases, sharded_cases
 
 from instep.stepcheck.rules.registry import causes
+
+CASES = [*cases.CASES, *parallel_cases.CASES, *sharded_cases.CASES]
 
 
 def causes_of(case):

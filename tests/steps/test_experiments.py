@@ -142,7 +142,12 @@ def test_a_script_that_was_kept_to_float32_is_replayed_as_it_is(replay, found):
     ("terms", "replay", "found"),
     [
         (Terms(), replayed(), []),
-        (Terms(), replayed(shown.HALVED), [("data-differs", "undecided"), ("gradient-scale", "fault")]),
+        (
+            Terms(),
+            together(replayed(shown.HALVED), shown.A_MEAN),
+            [("data-differs", "undecided"), ("gradient-scale", "fault")],
+        ),
+        (Terms(), replayed(shown.HALVED), [("data-differs", "undecided")]),  # a sum needs that factor
         (Terms(), replayed(shown.OTHERWISE, likeness="unlike"), [("data-differs", "undecided")]),
         (Terms(), None, [("data-differs", "undecided")]),
         (Terms(is_default=False), replayed(), [("data-differs", "undecided")]),
@@ -189,6 +194,19 @@ def test_it_is_one_if_the_script_itself_took_the_joined_batch():
 def test_a_smaller_loss_of_any_other_shape_is_a_fault_if_it_depends_on_the_deal(redeal, found):
     asked, evidence = inquire(SMALLER_LOSS, rounding=SMALLER_LOSS, redeal=redeal)
     assert (asked["redeal"].matching.deal, evidence) == ("redealt", [found])
+
+
+@pytest.mark.parametrize(
+    ("collectives", "found"), [(0, ("loss-differs", "fault")), (1, ("gradient-scale", "undecided"))]
+)
+def test_the_batch_size_does_not_excuse_a_loss_that_differs_on_a_ranks_batch_too(collectives, found):
+    replay = together(replayed(shown.OTHERWISE, loss=2.0, likeness="loose"), steps(loss=1.5, collectives=collectives))
+    assert inquire(SMALLER_LOSS, rounding=SMALLER_LOSS, replay=replay, redeal=HEALTHY)[1] == [found]
+
+
+def test_without_a_redeal_a_sum_and_a_penalty_are_known_by_a_rest_that_stays():
+    first = together(ENLARGED, times("gradient", 0.5), disturbed("gradient"), steps(loss=1.5))
+    assert inquire(first, rounding=None, redeal=None)[1] == [("gradient-scale", "note")]
 
 
 @pytest.mark.parametrize(("replaced", "found"), [(True, []), (False, [("loss-differs", "fault")])])

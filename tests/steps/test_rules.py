@@ -75,6 +75,8 @@ def test_a_rule_is_silent_on_the_healthy_neighbour(example):
         ([shown.HALF_AN_EPOCH, shown.RUNNING_LOSS], ["samples-missing"], ["metric-not-reduced"]),
         ([shown.HALF_AN_EPOCH, shown.RUNNING_LOSS, shown.KERAS], ["samples-missing"], []),
         ([shown.RUNNING_LOSS, logs("val_loss", 0.5, 0.7, 0.6)], ["metric-not-reduced"], []),
+        # A NaN is the candidate's fault, even if the reference has one earlier.
+        ([steps(ALONE, [1], loss=math.nan), steps([1], [2], loss=math.nan)], ["not-finite"], []),
         # Faults that have nothing to do with each other are all reported, the earliest first.
         (
             [times("gradient", 2, at=[2]), shown.DECAYS, steps([1], [3], loss=math.inf)],
@@ -177,5 +179,5 @@ def test_a_registered_reading_of_a_gap_wins_over_those_after_it_and_hides_its_sy
     [finding] = Pair.healthy(times("gradient", -1, on=ALONE), steps(noise=[7])).result().findings
     assert describe(finding) == [
         "Step 0, gradient: the gradient points the other way (gradient-reversed).",
-        "Tensor: body; observed: 2; limit: 0.000101428; tensors: 2 of 2.",
+        "Tensor: head; observed: 2; limit: 0.000101401; tensors: 2 of 2.",
     ]

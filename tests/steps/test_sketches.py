@@ -4,9 +4,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from instep.probe.sketches import WIDTH
+from instep.probe.torch.adapter.holdings import Weight
 from instep.probe.torch.adapter.weights import Trained
 from instep.probe.torch.controls.pins import Pin
-from instep.probe.torch.sketches import WIDTH, Shard, Sketcher, rms, sketch_all
+from instep.probe.torch.placements import Placement, Shard
+from instep.probe.torch.sketches import sketch_all
 from instep.records.plan import Controls
 from instep.stepcheck.sides import unpack
 
@@ -25,12 +28,34 @@ def noise(*shape, seed=0):
 @given(size=st.integers(1, 300_000), cut=st.floats(0, 1))
 def test_the_sketches_of_shards_add_up_to_the_whole(size, cut):
     whole, at = noise(size), int(size * cut)
-    sketcher = Sketcher()
-    sketcher.open("w", whole.device)
-    for shard in (Shard(whole[:at]), Shard(whole[at:], offset=at)):
-        for start, end in shard.spans():
-            sketcher.add_span("w", shard.local[start:end], shard.offset + start, 1.0)
-    assert np.allclose(sketcher.values()["w"], sketch(whole), atol=1e-5 * size**0.5 + 1e-6)
+    shards = Shard(whole[:at], Placement.flat([size])), Shard(whole[at:], Placement.flat([size], at))
+    assert np.allclose(sum(map(sketch, shards)), sketch(whole), atol=1e-5 * size**0.5 + 1e-6)
+
+
+@st.composite
+def cut_in_strips(draw):
+    """A tensor, and its two ranks' shards."""
+    shape, strips = draw(st.lists(st.integers(1, 60), min_size=1, max_size=3)), draw(st.integers(1, 3))
+    axis = draw(st.integers(0, len(shape) - 1))
+    length, shape[axis] = shape[axis], shape[axis] * strips * 2
+    whole, shards = noise(*shape), []
+    for rank in range(2):
+        own = tuple(((2 * strip + rank) * length, (2 * strip + rank + 1) * length) for strip in range(strips))
+        local = torch.cat([whole.narrow(axis, start, length) for start, _ in own], axis)
+        shards.append(Shard(local, Placement.flat(local.shape).within(shape, axis, own)))
+    return whole, shards
+
+
+@seeded
+@given(cut_in_strips())
+def test_shards_along_any_axis_are_sketched_and_pinned_as_the_whole_is(cut):
+    whole, shards = cut
+    assert np.allclose(sum(map(sketch, shards)), sketch(whole), atol=1e-5 * whole.numel() ** 0.5 + 1e-6)
+    before = sketch(whole)
+    for shard in (Shard(whole), *shards):
+        Pin(Trained(Weight("w", shard.local, shard.placement), 1.0), Controls()).advance(0)
+    assert np.allclose(sum(map(sketch, shards)), sketch(whole), atol=1e-5 * whole.numel() ** 0.5 + 1e-6)
+    assert not np.allclose(before, sketch(whole), atol=1e-4)
 
 
 @seeded
@@ -55,7 +80,7 @@ def test_the_layout_in_memory_does_not_matter():
 def test_pinned_weights_depend_on_the_step_and_not_on_the_update():
     def pinned(update, step):
         weights = noise(200_000)
-        pin = Pin(Trained("w", weights, rms(weights)), Controls())
+        pin = Pin(Trained(Weight("w", weights), Shard(weights).rms()), Controls())
         weights += update
         pin.advance(step)
         return weights

@@ -50,11 +50,13 @@ def test_every_seed_gives_a_script_and_the_same_one_again(faulty):
     assert not faulty or {case.command.split()[1] for case in cases} == set(FAULTS)
 
 
-@pytest.mark.slow
+def seeds(mark, healthy, faulty):
+    cases = [*map(generated, healthy), *(generated(seed, faulty=True) for seed in faulty)]
+    return [pytest.param(case, id=case.command, marks=mark) for case in cases]
+
+
 @pytest.mark.parametrize(
-    "case",
-    [*map(generated, (0, 4, 13)), *(generated(seed, faulty=True) for seed in (0, 1))],
-    ids=lambda case: case.command,
+    "case", [*seeds(pytest.mark.slow, (0, 4, 35), (0, 1)), *seeds(pytest.mark.exhaustive, (85, 87, 107, 111), (125,))]
 )
 def test_a_generated_script_gets_its_verdict(case, tmp_path):
     result = case.run(tmp_path)

@@ -112,7 +112,7 @@ def test_the_summary_names_the_reference():
     diagnosis = Pair.healthy().diagnosis()
     other = replace(diagnosis, reference=replace(diagnosis.reference, script=Path("/old.py")))
     assert as_result(other).summary == "train.py: 2 ranks against old.py on 1 process"
-    assert as_result(replace(diagnosis, reference=None)).summary == "train.py: 2 ranks against the accepted trace"
+    assert as_result(replace(diagnosis, reference=None)).summary == "train.py: 2 ranks against the baseline"
 
 
 def trained(ranks, folder, status="finished"):
@@ -151,9 +151,11 @@ def test_a_candidate_is_compared_unless_it_broke(tmp_path):
         ({"log": "KeyError: 'label'", "message": "Reworded: memory runs out."}, False),
     ],
 )
-def test_a_reference_that_ran_out_of_memory_gets_advice(ending, too_big, tmp_path):
+def test_a_side_that_ran_out_of_memory_gets_advice(ending, too_big, tmp_path):
     result = as_result(obstacles.of_any_side("reference", replace(trained([], tmp_path, "crashed"), **ending)))
     assert (result.verdict, "doesn't fit" in result.details[0]) == ("error", too_big)
+    result = as_result(obstacles.of_candidate(replace(trained([], tmp_path, "crashed"), **ending)))
+    assert ("second copy of the trained weights" in result.details[0]) == too_big
 
 
 @pytest.mark.parametrize(("file", "causes"), [("keras/src/trainer.py", ["keras-crash"]), ("train.py", [])])

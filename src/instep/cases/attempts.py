@@ -1,5 +1,6 @@
 """A case's verdicts so far, and whether a fault of the machine earns it another attempt."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -8,6 +9,7 @@ from instep.cases import provenance
 from instep.cases.job import CaseJob
 from instep.cases.outcomes import Outcome, error_result
 from instep.cases.run import Run
+from instep.cases.since import explain_regression
 from instep.cases.verdicts import apply_expected_failure, explain_parity
 from instep.records.results import CheckResult
 from instep.suite.cases import Case
@@ -23,6 +25,8 @@ class Attempts:
         self._run, self._case, self._progress = run, case, progress
         self._outcome = Outcome(case=case.name, about=provenance.of_case(case))
         self._job: CaseJob | None = None
+        self._last_verdict_at = time.monotonic()
+        self._imported: set[str] = set()
 
     @property
     def open_checks(self) -> list[str]:
@@ -42,13 +46,16 @@ class Attempts:
         self._job = job
 
     def add(self, result: CheckResult) -> None:
+        result.script = self._case.candidate.main_file
         self._outcome.checks.append(result)
+        self._last_verdict_at = time.monotonic()
 
     def outcome(self) -> Outcome:
         checks = self._outcome.checks
         checks.sort(key=lambda check: self._case.checks.names.index(check.check))
         explain_parity(checks)
-        apply_expected_failure(checks, self._case.expect_failure)
+        apply_expected_failure(checks, self._case.expect_failure, whole=self._case.name not in self._run.suite.left_out)
+        explain_regression(self._run, self._case, self._outcome, self._imported)
         return self._outcome
 
     @contextmanager
@@ -59,8 +66,9 @@ class Attempts:
             if self._run.stopped.is_set():
                 raise
             if pause is None or not getattr(error, "passing", False):
-                for name in self.open_checks:
-                    self.add(replace(error_result(name, error), case=self._case.name))
+                lost, unjudged = time.monotonic() - self._last_verdict_at, self.open_checks
+                for name in unjudged:
+                    self.add(replace(error_result(name, error), case=self._case.name, seconds=lost / len(unjudged)))
             else:
                 self._outcome.remarks.append(f"Tried again after a fault of the machine: {error}")
                 self._progress(f"{self._case.name}: {error} Trying again in {pause:g} s.")
@@ -69,4 +77,5 @@ class Attempts:
             if job := self._job:
                 self._job = None
                 self._outcome.about |= job.about()
+                self._imported |= job.imported()
                 self._outcome.remarks += job.runner.remarks

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
 from instep.cases import provenance
@@ -26,7 +27,7 @@ class CaseJob:
             )
         )
         self.runner = Runner(allocation, run.folder.case(case.name), progress, run.stopped.is_set)
-        self._largest = max(case.sides, key=lambda side: side.ranks)
+        self._largest = replace(max(case.sides, key=lambda side: side.ranks), ranks=case.ranks)
         # A proof costs an import of the framework, so cases on the same ranks and software share one.
         self._proofs = {} if run.on_cluster else run.proofs  # there, each case may get other nodes
         self._proof_key = (self._largest.python, preflight.framework_of(self._largest), tuple(allocation.slots))
@@ -78,6 +79,11 @@ class CaseJob:
         with self.concealer.errors():
             runs = repeats or full_runs.FullRuns.of(self.case.full, candidate, reference)
             return histories.collect(runs, self.runner.folder)
+
+    def imported(self) -> set[str]:
+        """The user's own files that the candidate's trainings have imported."""
+        own = (each for each in self.runner.started if each.setup.title == self.case.candidate.title)
+        return {file for each in own for file in each.files.imported()}
 
     def about(self) -> dict[str, Any]:
         """For the result: what it ran on."""

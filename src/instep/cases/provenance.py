@@ -4,14 +4,13 @@ import hashlib
 import os
 import platform
 import re
-import shutil
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from instep import __version__
+from instep.launch.environment import interpreter
 from instep.records import store
 from instep.records.folders import TrainingFolder
 from instep.records.setups import Devices, Setup
@@ -47,7 +46,7 @@ def _of_setup(setup: Setup) -> dict[str, Any]:
         "program": program,
         "args": words[len(setup.command) :],
         "ranks": setup.ranks,
-        "python": setup.python or sys.executable,
+        "python": setup.python or interpreter(setup),
         "cwd": str(setup.cwd),
         "env": sorted({*setup.env, *setup.secrets}),  # names alone: people put tokens there
     }
@@ -77,7 +76,9 @@ def fingerprint(suite: Suite, case: Case) -> str | None:
     for side in case.sides:
         search_path = side.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
         folders |= {side.cwd / entry for entry in search_path.split(os.pathsep) if entry}
-    own = {suite.path, *_named_files(case)}
+    own = {suite.path, *(path for side in case.sides for path in files_named_by(side))}
+    if (baseline := case.full.baseline_path) and os.path.isfile(baseline):
+        own.add(baseline)
     code = set()
     for count, path in enumerate(path for folder in folders for path in _files_under(folder)):
         if count > MAX_FILES:
@@ -93,12 +94,10 @@ def fingerprint(suite: Suite, case: Case) -> str | None:
     return hashlib.sha256(repr((__version__, marks, [_packages(side) for side in case.sides])).encode()).hexdigest()
 
 
-def _named_files(case: Case) -> Iterator[Path]:
-    words = [(side, word) for side in case.sides for word in (*side.command, *side.args, *side.env.values())]
-    named = [side.cwd / word.rpartition("=")[2] for side, word in words]
-    for path in (*named, *(side.script for side in case.sides), case.full.baseline_path):
-        if path and os.path.isfile(path):
-            yield path
+def files_named_by(setup: Setup) -> list[Path]:
+    """Its script, and those in its command, arguments and variables."""
+    named = (setup.cwd / word.rpartition("=")[2] for word in (*setup.command, *setup.args, *setup.env.values()))
+    return [path for path in (*named, setup.script) if path and os.path.isfile(path)]
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
@@ -124,5 +123,5 @@ def _with_mentioned(used: set[Path], scripts: set[Path]) -> set[Path]:
 
 def _packages(setup: Setup) -> list[str]:
     """The names of the folders that record an interpreter's packages hold their versions."""
-    python = Path(shutil.which(setup.python) or setup.python) if setup.python else Path(sys.executable)
+    python = Path(interpreter(setup))
     return sorted(path.name for path in python.parent.parent.glob("lib/*/*-packages/*.dist-info"))

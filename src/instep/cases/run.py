@@ -21,17 +21,19 @@ from instep.launch.engines.choice import engine_for
 from instep.launch.engines.local import count_gpus
 from instep.launch.environment import check_startable
 from instep.records.results import Result, Verdict
+from instep.render.words import left_out_remark
 from instep.runs import past
 from instep.runs.store import create_run, write_result
 from instep.suite.cases import Case
 from instep.suite.load import Suite, load_suite
+from instep.suite.selection import only_checks
 
 MAX_SIDE_BY_SIDE = 8
 
 
-def ready_suite(suite: str, cases: Sequence[str] = ()) -> Suite:
-    """The suite's chosen cases, or an InputError that names all of them that can't start."""
-    chosen = load_suite(suite).only(cases)
+def ready_suite(suite: str, cases: Sequence[str] = (), checks: Sequence[str] = ()) -> Suite:
+    """The suite's chosen cases and kinds of check, or an InputError that names all the cases that can't start."""
+    chosen = only_checks(load_suite(suite).only(cases), checks)
     problems = [
         f"Case {case.name}: {{secret:{name}}} has no value. Export {name}, or name its Secret block under `secrets`."
         for case in chosen.cases
@@ -63,21 +65,30 @@ class Run:
         self.outcomes: dict[str, Outcome] = {}
         self.stopped = threading.Event()
         self.proofs: dict[object, list[str]] = {}
-        self.remarks: list[str] = []
-        self.about = provenance.of_suite(suite) | {"run": self.folder.id, "attempt": attempt, "started": _now()}
-        self._before = past.last_verdicts(suite.owner, [case.name for case in suite.cases], before=self.folder)
+        self.remarks = [left_out_remark(suite.left_out)] if suite.left_out else []
+        self.about: dict[str, Any] = provenance.of_suite(suite) | {
+            "run": self.folder.id,
+            "attempt": attempt,
+            "started": _now(),
+        }
+        self.about["left_out"] = suite.left_out
+        names = [case.name for case in suite.cases]
+        self._before = past.last_verdicts(suite.owner, names, before=self.folder, left_out=suite.left_out)
         self._fingerprints: dict[str, str | None] = {}
         self._writing = threading.Lock()
+        if suite.left_out and not again:  # or, killed early, it would leave figures that pass for a whole run's
+            write_result(self.folder.result, self.result())
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
         """Keeps other runs from pruning this one."""
-        descriptor = os.open(self.folder.root, os.O_RDONLY)
+        descriptor = os.open(self.folder.lock, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             with suppress(OSError):  # some shared file systems have no locks
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
             yield
         finally:
+            self.folder.lock.unlink(missing_ok=True)
             os.close(descriptor)
 
     @property
@@ -147,6 +158,9 @@ class Run:
         remarks = [f"Attempt {each.number} ended as {each.verdict}. {each.summary}" for each in outcome.earlier]
         if outcome.attempt < self.attempt and outcome.case in self.outcomes:
             remarks.append(f"Passed in attempt {outcome.attempt}, and was not trained again.")
+        options = [f"--case={outcome.case}"]
+        if outcome.case in self.suite.left_out:
+            options += [f"--check={check.check}" for check in outcome.checks]
         return {
             "name": outcome.case,
             "verdict": outcome.verdict,
@@ -155,7 +169,7 @@ class Run:
             "earlier_attempts": [asdict(attempt) for attempt in outcome.earlier],
             "last_run": self._before.get(outcome.case),
             "remarks": [*remarks, *outcome.remarks],
-            "reproduce": shlex.join(["instep", "run", str(self.suite.path), f"--case={outcome.case}"]),
+            "reproduce": shlex.join(["instep", "run", str(self.suite.path), *options]),
         }
 
 

@@ -15,7 +15,7 @@ from instep.render.steps.result import as_result
 from instep.runs.measured import Measured, hardware_of
 from instep.runs.stored_traces import packed
 from instep.stepcheck.driver import check_steps
-from instep.stepcheck.stored import check_steps_against, record_steps
+from instep.stepcheck.stored import add_operations, check_steps_against, record_steps
 
 
 def check_steps_with_baseline(
@@ -62,6 +62,7 @@ def _record(runner: Runner, candidate: Setup, options: FullOptions, steps: int |
     shutil.rmtree(training.files.written, ignore_errors=True)  # checkpoints of pinned weights are junk
     shutil.rmtree(training.files.objects, ignore_errors=True)
     if training.ok and training.traces and all(trace.steps for trace in training.traces):
+        add_operations(runner, training)
         write_whole(runner.folder.step_trace, packed(training.traces))
         if not runner.folder.measured.exists():  # the full runs, if there are any, have more to say
             versions, baseline = training.traces[0].header.versions, str(options.baseline_path)

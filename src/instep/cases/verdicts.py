@@ -31,11 +31,14 @@ def explain_parity(checks: list[CheckResult]) -> None:
     )
 
 
-def apply_expected_failure(checks: list[CheckResult], expected: ExpectedFailure | None) -> None:
-    """Lets the failures pass that the case expects. An error, or a check that could not decide, stays what it is."""
+def apply_expected_failure(checks: list[CheckResult], expected: ExpectedFailure | None, *, whole: bool = True) -> None:
+    """Lets the failures pass that the case expects. An error, or a check that could not decide, stays what it is.
+
+    Unless the case ran `whole`, a pass is no surprise: the failure may lie in a check that was left out.
+    """
     if expected is None:
         return
-    if all(check.verdict == Verdict.PASS for check in checks):
+    if whole and all(check.verdict == Verdict.PASS for check in checks):
         message = f"This case is expected to fail, but it passes now.\nThe reason given: {expected.reason}"
         checks[0].summary = f"Passes now, though expected to fail. {checks[0].summary}"
         checks[0].findings.append(_note(UNEXPECTED_PASS, message, "Remove its expect_failure, so that it is guarded."))

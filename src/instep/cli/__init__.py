@@ -3,9 +3,11 @@
 import argparse
 import importlib
 import sys
+from contextlib import nullcontext
 from typing import NoReturn
 
 from instep import __version__
+from instep.cli.github_shield import inert_output
 from instep.errors import InputError, MachineError
 from instep.records.secrets import Concealer
 from instep.records.store import home
@@ -14,6 +16,7 @@ from instep.records.store import home
 COMMANDS = {
     "demo": "Watch the step check catch a planted fault.",
     "check": "Compare a script on several ranks with itself on one, step by step.",
+    "bisect": "Find the commit that changed a training's maths.",
     "run": "Run a suite of cases as the Prefect flow `validate`.",
     "compare": "Judge one training history against another.",
     "show": "Print a training history of any format.",
@@ -27,6 +30,11 @@ COMMANDS = {
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    with nullcontext() if arguments[:1] == ["show"] else inert_output():  # what `show` prints is data
+        return _run(arguments)
+
+
+def _run(arguments: list[str]) -> int:
     concealer = Concealer.of(arguments)
 
     class Parser(argparse.ArgumentParser):

@@ -4,9 +4,12 @@ import argparse
 import os
 import shlex
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
+from instep.cli.check_reports import reports_of
+from instep.cli.github_shield import runners_files_withheld
 from instep.cli.results import deliver
 from instep.errors import InputError
 from instep.launch.engines.local import LocalEngine, default_ranks
@@ -15,7 +18,7 @@ from instep.records.guarding import GUARD_CHOICES, chosen_guard
 from instep.records.results import Result
 from instep.records.setups import Setup
 from instep.runs.destinations import Destinations
-from instep.runs.output_kinds import RESULT
+from instep.runs.output_kinds import JUNIT, REPORT, RESULT
 from instep.runs.store import create_run, write_result
 
 
@@ -28,6 +31,17 @@ def positive(text: str) -> int:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "instep check [options] SCRIPT [ARGS...]\n       instep check [options] -m MODULE [ARGS...]"
     parser.usage += "\n       instep check [options] -- COMMAND..."
+    add_options(parser)
+    add = parser.add_argument_group("the reference (by default, the same script on one process)").add_argument
+    add("--reference-ranks", type=positive, default=1, metavar="N")
+    add("--reference-script", type=Path, metavar="SCRIPT")
+    add("--reference-args", metavar="'ARGS'", help="in place of the script's arguments: --reference-args='--lr 0.1'")
+    add("--reference-python", metavar="PATH")
+    add("--reference-env", action="append", default=[], metavar="NAME=VALUE", help="may be repeated")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `instep bisect` has too."""
     add = parser.add_argument
     add("--ranks", type=positive, metavar="N", help="default: the number of GPUs, or 2 where there are fewer")
     add("--steps", type=positive, metavar="N", help="optimizer steps to compare (default: 40)")
@@ -35,16 +49,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--strict", action="store_true", help="treat notes as faults")
     add("--allow", action="append", default=[], metavar="CAUSE", help="treat this cause as a note; may be repeated")
     add("--json", type=Path, metavar="FILE", help="also write the result there")
+    add("--junit", type=Path, metavar="FILE", help="also write JUnit XML there")
+    add("--html", type=Path, metavar="FILE", help="also write the HTML report there")
     add("--guard", choices=GUARD_CHOICES, help="what keeps the training from your files (default: auto)")
     add("--python", metavar="PATH", help="the interpreter that runs the script")
     add("--seed", type=int, default=0, metavar="N", help="for a script that sets none (default: 0)")
     add("--timeout", type=positive, default=1800, metavar="SECONDS", help="for each training (default: 1800)")
-    add = parser.add_argument_group("the reference (by default, the same script on one process)").add_argument
-    add("--reference-ranks", type=positive, default=1, metavar="N")
-    add("--reference-script", type=Path, metavar="SCRIPT")
-    add("--reference-args", metavar="'ARGS'", help="in place of the script's arguments: --reference-args='--lr 0.1'")
-    add("--reference-python", metavar="PATH")
-    add("--reference-env", action="append", default=[], metavar="NAME=VALUE", help="may be repeated")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -53,17 +63,22 @@ def run(options: argparse.Namespace) -> int:
     from instep.stepcheck.rules.registry import check_allowed  # not above, as NumPy would slow --help
 
     check_allowed(options.allow)
-    candidate = _candidate(options)
+    candidate = candidate_of(options)
     reference = _reference(candidate, options)
     for setup in (candidate, reference):
         check_startable(setup)
-    destinations = Destinations({"--json": (options.json, RESULT)}, inputs=[candidate.script, reference.script])
+    destinations = Destinations(
+        {"--json": (options.json, RESULT), "--junit": (options.junit, JUNIT), "--html": (options.html, REPORT)},
+        inputs=[candidate.script, reference.script],
+    )
     from instep.launch.training import Runner
     from instep.render.steps.result import as_result
     from instep.stepcheck.driver import check_steps
 
     folder = create_run("check")
-    with LocalEngine().provision(max(candidate.ranks, reference.ranks), cpu=options.cpu) as allocation:
+    ranks = max(candidate.ranks, reference.ranks)
+    with runners_files_withheld(), LocalEngine().provision(ranks, cpu=options.cpu) as allocation:
+        start = time.monotonic()
         runner = Runner(allocation, folder.case("check"), progress=_show_progress)
         found = check_steps(
             runner, candidate, reference, steps=options.steps, strict=options.strict, allow=options.allow
@@ -72,14 +87,15 @@ def run(options: argparse.Namespace) -> int:
     check = as_result(found, allocation.devices)
     check.details += runner.remarks
     check.case = candidate.script.stem if candidate.script else candidate.title
+    check.seconds, check.script = time.monotonic() - start, candidate.main_file
     devices = allocation.devices
     about = {"run": folder.id, "folder": str(folder.root), "device": devices.kind, "backend": devices.backend}
     result = Result(checks=[check], about=about)
     write_result(folder.result, result)
-    return deliver(result, destinations)
+    return deliver(result, destinations, reports_of(result, destinations, candidate, reference), to_github=True)
 
 
-def _candidate(options: argparse.Namespace) -> Setup:
+def candidate_of(options: argparse.Namespace) -> Setup:
     setup = Setup(
         cwd=Path.cwd(),
         ranks=options.ranks or default_ranks(),

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 from pathlib import Path
 
 from instep import cli, configs
@@ -16,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("torch") is None:
         raise InputError("The demo needs PyTorch: pip install torch")
+    os.environ.pop("GITHUB_ACTIONS", None)  # a planted fault must not be reported as the pull request's
     script = Path(configs.__file__).parent / "demo" / "bypassed_wrapper.py"
     check = ["check", "--cpu", "--ranks", "2", str(script)]
     print(f"{script} runs without an error, and its loss goes down. Is it right?\n", flush=True)

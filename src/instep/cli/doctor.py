@@ -27,6 +27,7 @@ def run(options: argparse.Namespace) -> int:
     from instep.launch import preflight
     from instep.launch.engines.choice import engine_for
     from instep.launch.engines.local import default_ranks
+    from instep.launch.environment import interpreter
     from instep.launch.training import Runner, check_startable
     from instep.render.words import printable
     from instep.suite.load import load_suite
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
         with engine.provision(ranks, cpu=cpu, require_gpus=bool(suite and suite.settings.require_gpus)) as allocation:
             for (python, framework), side in trials.items():
                 lines = preflight.prove(Runner(allocation, folder.case("doctor")), side, framework)
-                print("", printable(python or sys.executable), *(f"  {printable(line)}" for line in lines), sep="\n")
+                print("", printable(python or interpreter(side)), *(f"  {printable(line)}" for line in lines), sep="\n")
                 verdict = Verdict.INCONCLUSIVE if preflight.NO_FRAMEWORK in lines else verdict
     except MachineError as error:
         print("", *map(printable, sides[0].concealer.text(f"ERROR  {error}").splitlines()), sep="\n")

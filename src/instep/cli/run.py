@@ -7,6 +7,9 @@ from pathlib import Path
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suite", metavar="SUITE", help="a suite file, or the name of a ready suite such as `demo`")
     parser.add_argument("--case", action="append", default=[], metavar="NAME", help="run this case only; repeatable")
+    parser.add_argument(
+        "--check", action="append", default=[], metavar="KIND", help="run this kind only, such as `steps`; repeatable"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the result there")
     parser.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML there")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the HTML report there")
@@ -15,13 +18,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from instep.cases.run import ready_suite
+    from instep.cli.github_shield import runners_files_withheld
     from instep.cli.results import deliver
     from instep.render.junit import as_junit
     from instep.render.words import printable
     from instep.runs.destinations import Destinations
     from instep.runs.output_kinds import JUNIT, REPORT, RESULT
+    from instep.runs.owners import checkout_top
 
-    suite = ready_suite(options.suite, options.case)
+    suite = ready_suite(options.suite, options.case, options.check)
     if options.list:
         for case in suite.cases:
             sides = " against ".join(
@@ -37,8 +42,11 @@ def run(options: argparse.Namespace) -> int:
 
     from instep.server.local_run import run_here
 
-    result = run_here(str(suite.path), [case.name for case in suite.cases if options.case])
-    reports = {"--junit": as_junit(result)}
+    # By their own names, as those typed may hold secrets. One that --check leaves out altogether is still told of.
+    cases = dict.fromkeys([*(case.name for case in suite.cases), *suite.left_out] if options.case else [])
+    with runners_files_withheld():
+        result = run_here(str(suite.path), list(cases), options.check)
+    reports = {"--junit": as_junit(result, checkout_top(Path.cwd()))}
     if options.html and "report" in result.about:
         reports["--html"] = Path(result.about["report"]).read_bytes()
-    return deliver(result, destinations, reports)
+    return deliver(result, destinations, reports, to_github=True)

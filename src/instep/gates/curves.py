@@ -150,8 +150,13 @@ def within_tolerance(card: Scorecard, pairs: Pairs, atol: float, rtol: float, hi
         card.passed(pairs.name, observed, limit)
         return
     first = outside[0]
+    now, then = f"{pairs.ours[first]:.9g}", f"{pairs.theirs[first]:.9g}"
+    if pairs.other == "baseline":
+        headline = f"{pairs.metric} has changed since the baseline: it is {now}, and was {then}."
+    else:
+        headline = f"{pairs.metric} is {now} where the {pairs.other} has {then}."
     message = (
-        f"{pairs.metric} is {pairs.ours[first]:.9g} where the {pairs.other} has {pairs.theirs[first]:.9g}.\n"
+        f"{headline}\n"
         f"The gap is {gaps[first]:.3g} and {allowed[first]:.3g} is allowed; "
         f"{len(outside)} of {counted(len(gaps), 'value')} lie outside."
     )

@@ -3,8 +3,7 @@
 import math
 from collections import defaultdict
 
-from instep.gates.resume import RESTORED, gap
-from instep.probe.checkpoints import Prediction
+from instep.probe.checkpoints import RESTORED, Prediction, gap
 from instep.records.results import CheckResult, Figure, Finding, Verdict
 
 SAME = 1e-4
@@ -12,13 +11,33 @@ ROUNDED = 5e-2  # for weights that were saved in half precision
 
 Run = list[list[Prediction]]  # by rank
 
+# For PyTorch, and for Keras.
+_HINTS = {
+    "checkpoint-incomplete": (
+        "Save the whole state_dict, which has the buffers as well as the parameters.",
+        "Give the checkpoint the model itself, which has the non-trainable weights as well.",
+    ),
+    "predictions-differ": (
+        "The model has state outside its state_dict. Register it as a persistent buffer.",
+        "The model has state outside its weights. Make it one with add_weight, or return it from get_config.",
+    ),
+    "no-checkpoint": (
+        "Have the script save its model's state_dict with torch.save, safetensors or torch.distributed.checkpoint.",
+        "Have the script save the model that it trains with save, save_weights or tf.train.Checkpoint.",
+    ),
+}
 
-def judge_reload(saved: Run, reloaded: Run) -> CheckResult:
+
+def judge_reload(saved: Run, reloaded: Run, *, keras: bool = False) -> CheckResult:
     result = CheckResult(check="reload", verdict=Verdict.PASS, summary="")
     tried: dict[tuple[int, str], list[tuple[int, Prediction]]] = defaultdict(list)
     for rank, predictions in enumerate(reloaded):
         for prediction in predictions:
-            tried[prediction.model, prediction.file].append((rank, prediction))
+            if prediction.unbuilt and not (prediction.weights or prediction.error):
+                detail = f"{prediction.file} is not judged: it doesn't fit {prediction.name}, and load_model fails with"
+                result.details += [f"{detail} {prediction.unbuilt}"] * (rank == 0)
+            else:
+                tried[prediction.model, prediction.file].append((rank, prediction))
     complete = {model for (model, _), attempts in tried.items() if any(not each.missing for _, each in attempts)}
     for (model, file), attempts in tried.items():
         if model < 0:
@@ -32,21 +51,33 @@ def judge_reload(saved: Run, reloaded: Run) -> CheckResult:
     held = {model for model, _ in tried}
     unsaved = {each.name for each in saved[0] if each.model not in held} if saved else set()
     result.details += [f"No checkpoint was found to hold the model {name}." for name in sorted(unsaved)]
+    return concluded(result, "the same predictions in a fresh process", keras=keras)
+
+
+def concluded(result: CheckResult, given: str, *, keras: bool = False) -> CheckResult:
     if any(finding.severity == "fault" for finding in result.findings):
         result.verdict, result.summary = Verdict.FAIL, "A checkpoint doesn't give the trained model back"
     elif result.figures:
         files = "The checkpoint gives" if len(result.figures) == 1 else f"{len(result.figures)} checkpoints give"
-        result.summary = f"{files} the same predictions in a fresh process"
+        result.summary = f"{files} {given}"
     else:
         result.verdict, result.summary = Verdict.INCONCLUSIVE, "No checkpoint could be compared with the trained model"
-        hint = (
-            "Have the script save its model's state_dict with torch.save, safetensors or torch.distributed.checkpoint."
-        )
         message = f"{result.summary}."
-        result.findings.append(
-            Finding(cause="no-checkpoint", stage="control", severity="note", message=message, hint=hint)
-        )
+        result.findings.append(Finding(cause="no-checkpoint", stage="control", severity="note", message=message))
+    for finding in result.findings:
+        if not finding.hint and finding.cause in _HINTS:
+            finding.hint = _HINTS[finding.cause][keras]
     return result
+
+
+def not_finite(file: str) -> Finding:
+    return Finding(cause="not-finite", stage="init", message=f"{file} has weights or predictions that are not finite.")
+
+
+def wrapper_note(file: str) -> Finding:
+    message = f"The names in {file} carry a wrapper's prefix, so it loads only into a model wrapped alike."
+    hint = "Save the state_dict of the model inside DDP or torch.compile."
+    return Finding(cause="wrapper-names", stage="init", severity="note", message=message, hint=hint)
 
 
 def _judge_file(result: CheckResult, saved: Run, attempts: list[tuple[int, Prediction]]) -> None:
@@ -73,25 +104,20 @@ def _judge_file(result: CheckResult, saved: Run, attempts: list[tuple[int, Predi
         Figure(f"{now.name}'s gap, from {now.file}", f"{observed:.1e}", f"at most {limit:.0e}", verdict)
     )
     if verdict == Verdict.FAIL:
-        result.findings.append(_fault(now, observed, limit, finite))
+        result.findings.append(_fault(now, observed, limit) if finite else not_finite(now.file))
     elif now.wrapped and not any(finding.cause == "wrapper-names" for finding in result.findings):
-        message = f"The names in {now.file} carry a wrapper's prefix, so it loads only into a model wrapped alike."
-        hint = "Save the state_dict of the model inside DDP or torch.compile."
-        result.findings.append(
-            Finding(cause="wrapper-names", stage="init", severity="note", message=message, hint=hint)
-        )
+        result.findings.append(wrapper_note(now.file))
+    elif now.unbuilt and not any(finding.cause == "weights-only" for finding in result.findings):
+        message = f"load_model can't rebuild the model in {now.file}, so only its weights were tried: {now.unbuilt}"
+        hint = "Give each custom layer a get_config, and register custom code with register_keras_serializable."
+        result.findings.append(Finding(cause="weights-only", stage="init", severity="note", message=message, hint=hint))
 
 
-def _fault(now: Prediction, observed: float, limit: float, finite: bool) -> Finding:
+def _fault(now: Prediction, observed: float, limit: float) -> Finding:
     finding = Finding(cause="predictions-differ", stage="init", message="", observed=observed, limit=limit)
     effect = f"fails with {now.error}" if now.error else f"predicts otherwise, by {observed:.2%}"
     finding.message = f"Loaded from {now.file} in a fresh process, {now.name} {effect}."
-    if not finite:
-        finding.cause, finding.message = "not-finite", f"{now.file} has weights or predictions that are not finite."
-    elif now.missing:
+    if now.missing:
         finding.cause, finding.tensor = "checkpoint-incomplete", now.missing[0]
         finding.message += f" The file lacks {len(now.missing)} of its tensors, such as {now.missing[0]}."
-        finding.hint = "Save the whole state_dict, which has the buffers as well as the parameters."
-    else:
-        finding.hint = "The model has state outside its state_dict. Register it as a persistent buffer."
     return finding

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from instep.histories.frame import Floats
+from instep.launch import teams
 from instep.records.setups import Training
 from instep.records.trace import RankTrace
 
@@ -40,7 +41,7 @@ def timing_of(training: Training, warmup: int | None = None) -> Timing:
     traces = training.traces
     steps = list({step.step: step for step in traces[0].steps}.values()) if traces else []
     samples: dict[int, int] = defaultdict(int)
-    for trace in traces:
+    for trace in teams.readers(traces):
         for number, count in {step.step: step.samples for step in reversed(trace.steps)}.items():
             samples[number] += count
     warmup = max(1, len(steps) // 10 if warmup is None else warmup)  # the first step has no start

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from instep.errors import InputError
@@ -127,18 +128,26 @@ def _threads(setup: Setup, plan: Plan, allocation: Allocation) -> int:
 def _program(setup: Setup) -> tuple[str, ...]:
     if setup.command:
         return setup.command
-    return (_interpreter(setup), "-m", setup.module) if setup.module else (_interpreter(setup), str(setup.script))
+    return (interpreter(setup), "-m", setup.module) if setup.module else (interpreter(setup), str(setup.script))
 
 
-def _interpreter(setup: Setup) -> str:
+def interpreter(setup: Setup) -> str:
     if setup.python is None:
-        return sys.executable
+        return _default_interpreter()
     return str(setup.cwd / setup.python) if os.sep in setup.python else shutil.which(setup.python) or setup.python
+
+
+def _default_interpreter() -> str:
+    """instep's own, unless that has no framework, as under pipx, and another environment is active."""
+    active = (os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
+    others = (os.path.join(folder, "bin", "python") for folder in active if folder)
+    has_framework = find_spec("torch") or find_spec("tensorflow")
+    return sys.executable if has_framework else next(filter(os.path.exists, others), sys.executable)
 
 
 def _search_path(setup: Setup) -> str:
     """A command's `python` and `torchrun` are those of the case's interpreter, whether or not it was activated."""
-    return setup.env.get("PATH") or os.pathsep.join([os.path.dirname(_interpreter(setup)), os.environ.get("PATH", "")])
+    return setup.env.get("PATH") or os.pathsep.join([os.path.dirname(interpreter(setup)), os.environ.get("PATH", "")])
 
 
 def _find(program: str, setup: Setup) -> str | None:

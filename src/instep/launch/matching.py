@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
+from instep.launch import teams
+from instep.launch.counting import Way, ways_to_count
 from instep.launch.samples import batches_per_step, is_sliced, same_data
 from instep.records.facts import Facts
 from instep.records.reference import CandidateLoader, CandidatePass, Deal, ReferencePlan, WholeBatches
@@ -23,34 +25,51 @@ class Matching:
     batches: Fraction = Fraction(1)  # the reference's batches per step, over a candidate rank's
     deal: Deal = "joined"
     options_tried: int = 0  # of the script's own, which turned out not to set its batch size
+    own_batch: bool = False  # Keras: the reference broke on a larger batch than its script asks for
     widen: bool = False  # answer a random draw with all ranks' draws, though it asks for one rank's
     reshapes: bool = False  # see `ReferencePlan`. The script may not bear that
     is_final: bool = False  # nothing is left to correct, so the reference trains on whatever it reads
     merge_evaluation: bool = False  # evaluate in global batches, not in batches of a rank's size
     spare_devices: int = 0  # for a script that demands several, however many ranks it has
+    counted_by: Way | None = None  # for a script that starts its own ranks, and needs to be told their number
     evaluate_rank: int | None = None  # evaluate this rank's shard alone
+    seats: tuple[int, ...] = ()  # for a reference whose own ranks share a model: each one's team
 
 
 def corrected(matching: Matching, candidate: Training, reference: Training) -> Matching | None:
     """The matching to try next, or None if this one worked or no other would."""
+    if reference.files.messages("count") or (
+        matching.counted_by and reference.status == "crashed" and not reference.traces
+    ):
+        ways = ways_to_count(candidate)
+        untried = ways[ways.index(matching.counted_by) + 1 :] if matching.counted_by in ways else ways
+        return replace(matching, counted_by=untried[0]) if untried else None
     spare = len(candidate.traces) - reference.setup.ranks
     if not reference.traces and reference.status in ("finished", "crashed") and matching.spare_devices < spare:
         return replace(matching, spare_devices=spare)
     facts = Facts.of_any(trace.facts for trace in reference.traces)
     next_option = replace(matching, options_tried=matching.options_tried + 1)
+    if candidate.is_keras and (matching.deal != "joined" or matching.own_batch):
+        return None
+    if candidate.is_keras and reference.status == "crashed" and facts.enlarged:
+        has_options = any(_options(candidate, reference.setup, matching))
+        return next_option if has_options else replace(matching, own_batch=True, is_final=True)
     if reference.status == "crashed" and matching.widen:
         return replace(matching, widen=False, is_final=True)
     if reference.status == "crashed" and _option(candidate, reference.setup, matching):
         return next_option
     if not (reference.ok and reference.traces and all(t.steps for t in [*candidate.traces, *reference.traces])):
         return None
-    theirs, ours = ([trace.steps[0] for trace in side.traces] for side in (candidate, reference))
+    if not matching.seats and (seats := _seats(candidate, reference)):
+        return replace(matching, seats=seats)
+    theirs, ours = ([trace.steps[0] for trace in teams.readers(side.traces)] for side in (candidate, reference))
     fits = same_data(theirs, ours)
     backwards = theirs[0].backwards and Fraction(ours[0].backwards, theirs[0].backwards)
     if not fits and matching.batches == 1 and not matching.widen and backwards not in (0, 1):
         return replace(matching, batches=Fraction(backwards))
     samples, wanted = (sum(step.samples for step in steps) for steps in (ours, theirs))
-    if facts.given_option and (facts.enlarged or samples != wanted):
+    may_go_on = facts.given_option or len(_options(candidate, reference.setup, matching)) > 1
+    if may_go_on and (facts.enlarged or samples != wanted):
         return next_option
     may_widen = matching.deal == "joined" and matching.batches == 1 and not (matching.widen or matching.is_final)
     if not fits and may_widen and samples < wanted and _drawing_ranks(candidate):
@@ -58,37 +77,60 @@ def corrected(matching: Matching, candidate: Training, reference: Training) -> M
     return None
 
 
+def _seats(candidate: Training, reference: Training) -> tuple[int, ...]:
+    """Its ranks were given different samples, so only the way in which they work together tells its teams."""
+    ours, theirs = candidate.traces, reference.traces
+    in_teams = [{*team} for team in teams.teams(ours)]
+    kinds = [
+        kind
+        for kind in (*teams.PIPES, *teams.WITHIN_A_STAGE)
+        if any({*group} <= team for group in teams.groups(ours, kind) for team in in_teams)
+    ]
+    found = teams.connected(theirs, teams.groups(theirs, *kinds, *teams.PIPES))
+    return teams.seats(theirs, found) if len(found) < len(theirs) else ()
+
+
 def reference_plan(
     candidate: Training, reference: Setup, matching: Matching, *, same_batch: bool, last_try: bool
 ) -> ReferencePlan:
     """`same_batch`: the reference gets the candidate's global batch even if its own arguments name another."""
-    traces = candidate.traces
-    ranks, first = len(traces), traces[0]
+    traces = teams.readers(candidate.traces)
+    ranks, first, shares = len(traces), traces[0], _shares(reference, matching)
     own_batch: Literal["never", "if-changed", "always"] = "never"
-    if not same_batch and not reference.match_batch:
+    if matching.own_batch:
+        own_batch = "always"
+    elif not same_batch and not reference.match_batch:
         own_batch = "always" if any(map(_BATCH_ARGUMENT.search, reference.args)) else "if-changed"
     samples = sum(trace.steps[0].samples for trace in traces if trace.steps)
     weights: dict[str, list[int]] = {}
     buffers: dict[str, list[int]] = {}
-    for step in first.steps:
+    # A stage's own names may be any of the reference's.
+    named = (
+        [] if first.facts.pipelined and not first.facts.placed else candidate.traces if first.facts.links else [first]
+    )
+    for step in (step for trace in named for step in trace.steps):
         for name, shape in step.shapes.items():
             (buffers if name in step.buffer else weights)[name] = shape
     is_joined = matching.deal == "joined"
     may_stop = is_joined and not last_try and own_batch == "never" and _can_be_corrected(candidate)
     return ReferencePlan(
         source=str(candidate.files.root),
-        ranks=ranks,
+        readers=[trace.header.rank for trace in traces],
+        seats=list(matching.seats),
         other_script=(reference.script, reference.module) != (candidate.setup.script, candidate.setup.module),
         deal=matching.deal,
-        global_batch=samples,
-        first_step_samples=samples / reference.ranks if may_stop else None,
-        merged=max(1, int(ranks / matching.batches / reference.ranks)),
+        first_step_samples=samples / shares if may_stop else None,
+        merged=max(1, int(ranks / matching.batches / shares)),
         in_turn=matching.batches > 1,
         option=None if own_batch == "always" else _option(candidate, reference, matching),
+        has_other_options=len(_options(candidate, reference, matching)) > 1,
         own_batch=own_batch,
         batch_sizes=list(first.facts.batch_sizes),
-        loaders=_loaders(traces, reference.ranks, matching),
+        lengths=list(first.facts.lengths),
+        evaluated_rank=matching.evaluate_rank,
+        loaders=_loaders(traces, shares, matching),
         whole_batches=_whole_batches(traces) if first.facts.exported and matching.batches in (1, ranks) else [],
+        cuts_samples=bool(teams.cutting_samples(candidate.traces)),
         exported=first.facts.exported,
         inputs=_inputs(traces) if is_joined and matching.batches == 1 and reference.ranks == 1 else [],
         drawing_ranks=_drawing_ranks(candidate),
@@ -103,27 +145,47 @@ def reference_plan(
     )
 
 
+def _shares(reference: Setup, matching: Matching) -> int:
+    """Among how many the reference's samples are dealt."""
+    return max(matching.seats) + 1 if matching.seats else reference.ranks
+
+
 def _can_be_corrected(candidate: Training) -> bool:
     first = candidate.traces[0]
     return any(one.training and not one.whole_batches for one in first.passes) or bool(_drawing_ranks(candidate))
 
 
 def _drawing_ranks(candidate: Training) -> list[int]:
-    ranks = [trace.header.rank for trace in candidate.traces if trace.facts.draws]
-    return ranks if len(ranks) == len(candidate.traces) else []
+    traces = teams.readers(candidate.traces)
+    return [trace.header.rank for trace in traces] if all(trace.facts.draws for trace in traces) else []
 
 
 def _option(candidate: Training, reference: Setup, matching: Matching) -> tuple[str, int] | None:
-    """The option to try for the batch size, and its value. Names only order them: the reference's batches decide."""
-    traces = candidate.traces
+    """The option to try for the batch size, and its value."""
+    return next(iter(_options(candidate, reference, matching)), None)
+
+
+def _options(candidate: Training, reference: Setup, matching: Matching) -> list[tuple[str, int] | None]:
+    """The attempts that are left. The reference's batches decide, but it may take the global batch whatever it is
+    told. So an option that isn't named for the batch is tried only after an attempt without any has fallen short.
+    """
+    traces = teams.readers(candidate.traces)
     loader = next((one for one in traces[0].passes if one.training), None)
-    if matching.deal != "joined" or (loader and is_sliced(loader, len(traces))):
-        return None
+    # A Keras replay may repeat its batch to fill the global one.
+    if not (matching.deal == "joined" or candidate.is_keras) or (loader and is_sliced(loader, len(traces))):
+        return []
     size = (loader and loader.batch_size) or _rows(traces[0])
-    wanted = size * len(traces) / matching.batches / reference.ranks
-    options = sorted(traces[0].facts.batch_options, key=lambda name: (not _BATCH_ARGUMENT.search(name), "val" in name))
-    untried = options[matching.options_tried : _MOST_OPTIONS]
-    return (untried[0], int(wanted)) if untried and wanted != size and wanted.denominator == 1 else None
+    wanted = size * len(traces) / matching.batches / _shares(reference, matching)
+    if wanted == size or wanted.denominator != 1:
+        return []
+    names = sorted(traces[0].facts.batch_options, key=lambda name: not _is_named_for_the_batch(name))[:_MOST_OPTIONS]
+    attempts: list[tuple[str, int] | None] = [(name, int(wanted)) for name in names]
+    attempts.insert(sum(map(_is_named_for_the_batch, names)), None)
+    return attempts[matching.options_tried :]
+
+
+def _is_named_for_the_batch(option: str) -> bool:
+    return bool(_BATCH_ARGUMENT.search(option)) and not re.search("val|test|batches", option)
 
 
 def _rows(trace: RankTrace) -> int:

@@ -41,6 +41,7 @@ class Runner:
     remarks: list[str] = field(default_factory=list)  # for the report
     started: list["Running"] = field(default_factory=list)
     attend: Callable[["Running"], Training] = lambda running: running.follow()  # a flow makes this a task run
+    indifferent: list[Setup] = field(default_factory=list)  # to a warm start, as a cold one has shown
 
     def remark(self, remark: str) -> None:
         if remark not in self.remarks:
@@ -82,6 +83,7 @@ class Runner:
             guard=setup.guard,
             one_machine=one_machine,
             trackers=plan.trackers,
+            warm=self._warm_start(setup, plan),
         )
         job = self.allocation.start(spec)
         running = Running(self, name, setup, plan, files, job, Watch(files, len(processes)))
@@ -90,6 +92,12 @@ class Runner:
             yield running
         finally:
             running.stop()
+
+    def _warm_start(self, setup: Setup, plan: Plan) -> int | None:
+        """For the step check's further experiments. A full run always starts as the user's own would."""
+        if plan.controls.pinned_weights and any(map(setup.is_but_for_its_ranks, self.indifferent)):
+            return hash((setup.python, setup.cwd, *setup.env.items()))
+        return None
 
 
 @dataclass
@@ -131,7 +139,7 @@ class Running:
             if now - reported > _PROGRESS_SECONDS:
                 self.runner.progress(f"{self.name}: step {self.watch.steps} after {now - started:.0f} s")
                 reported = now
-            time.sleep(0.04 if now - started < 30 else 0.2)
+            time.sleep(0.04 if now - started < 10 else 0.2)
         seconds, concealer = time.monotonic() - started, self.setup.concealer
         training = Training(
             setup=self.setup,
@@ -149,9 +157,18 @@ class Running:
             training.status, training.message = "refused", concealer.text(reason)
         elif training.refused:
             self.runner.remark(refusals.remark(training.refused))
+        if self._is_indifferent(training):
+            self.runner.indifferent.append(self.setup)
         for path in kept.publish(self.files):
             self.runner.remark(f"{path} changed during the training, whose own version stays in {self.files.written}.")
         return training
+
+    def _is_indifferent(self, training: Training) -> bool:
+        """To a warm start."""
+        if not self.plan.controls.pinned_weights or self.setup.command or self.files.messages("cold"):
+            return False
+        # One that broke may not have come as far as what would tell.
+        return training.ok and bool(training.traces) and not training.is_keras
 
 
 def count_ranks(ranks: int) -> str:
@@ -181,12 +198,16 @@ def broken(check: str, side: str, training: Training) -> CheckResult:
         summary = f"{training.setup.title}: the {side}'s ranks diverge"
         return CheckResult(check=check, verdict=Verdict.FAIL, summary=summary, findings=[finding], details=[where])
     details = [where]
-    if side == "reference" and (training.killed or _OUT_OF_MEMORY.search(training.log)):
-        details.insert(0, _TOO_BIG)
+    if training.killed or _OUT_OF_MEMORY.search(training.log):
+        details[:0] = [_TOO_BIG] * (side == "reference") + [_ADDED_MEMORY] * (check == "steps")
     summary = f"The {side} ({training.setup.title}) broke. {training.message}"
     return CheckResult(check=check, verdict=Verdict.ERROR, summary=summary, log=training.log, details=details)
 
 
+_ADDED_MEMORY = (
+    "The step check needs more memory than the script alone. It keeps a second copy of the trained weights, and trains "
+    "in float32, which doubles half-precision tensors. A smaller batch or fewer layers will show the same faults."
+)
 _TOO_BIG = (
     "The global batch doesn't fit on the reference's device. Give the check arguments of its own for a smaller batch "
     "or model (after SCRIPT, or `steps: {args: [...]}` in a suite), or spread the reference over several ranks "

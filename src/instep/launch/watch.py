@@ -17,6 +17,7 @@ _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error|tasks are unhealthy"
 )
 _COLLECTIVES_DIFFER = re.compile(r"gloo::EnforceNotMet|op\.preamble\.length|mismatch between collectives")
+_NCCL_GAVE_UP = "Watchdog caught collective operation timeout"
 _PORT_IS_TAKEN = re.compile(r"EADDRINUSE|[Aa]ddress already in use")
 
 
@@ -39,6 +40,8 @@ class Watch:
     def poll(self, *, wait_for_exit: bool) -> Ending | None:
         exits, ends, heartbeats = self._files.exits(), self._files.ends(), self._files.heartbeats()
         self.steps = min((heartbeat.steps for heartbeat in heartbeats.values()), default=0)
+        if refusal := self._files.messages("count"):  # the script may hide that its processes have ended
+            return Ending("crashed", refusal[0])
         stopped = [end for end in ends.values() if end.reason == "budget"]
         if stopped and len(stopped) >= stopped[0].world:
             lingering = time.time() - max(end.time for end in stopped) > 10
@@ -82,6 +85,8 @@ class Watch:
         for _, rank, traceback in errors:
             if not _PEER_IS_GONE.search(traceback) and not _COLLECTIVES_DIFFER.search(traceback):
                 return Ending("crashed", f"Rank {rank} died first, with {_exception_line(traceback)}", traceback)
+        if any(_NCCL_GAVE_UP in self._tail(number, 1000) for _, number, _ in failed):
+            return self._given_up(ends, heartbeats)
         mismatch = any(_COLLECTIVES_DIFFER.search(text) for text in [*logs, *(error[2] for error in errors)])
         alone = [entry for entry in failed if entry[1] not in ends or ends[entry[1]].reason != "error"]
         if self._processes == 1 and any(end.reason == "exit" for end in ends.values()) and errors:
@@ -100,6 +105,13 @@ class Watch:
             guess = " The system does that when memory runs out." if killed else ""
             return Ending("crashed", f"{who} was ended by {signal.Signals(-code).name}.{guess}", tail, killed)
         return Ending("crashed", f"{who} died first, with exit status {code}: {_exception_line(tail)}", tail)
+
+    def _given_up(self, ends: dict[int, RankEnd], heartbeats: dict[int, Heartbeat]) -> Ending:
+        """NCCL aborts the ranks that wait, also for one that is merely slow."""
+        where = self._positions(ends, heartbeats)
+        if busy := [rank for rank, beat in sorted(heartbeats.items()) if not (beat.waiting_since or rank in ends)]:
+            return Ending("crashed", f"NCCL ended the ranks, as they waited too long for rank {busy[0]}.", where)
+        return Ending("diverged", "The ranks took different paths, and hung until NCCL ended them.", where)
 
     def _positions(self, ends: dict[int, RankEnd], heartbeats: dict[int, Heartbeat]) -> str:
         lines = []

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from instep.library.gpus import own_gpu
 from instep.library.values import (
     is_instance,
     is_numeric,
@@ -129,7 +130,7 @@ def _gather_processes(x: Any, group: Any) -> list[Any]:
     """Not through `all_gather_object`, which needs NumPy and leaves tensors on their sender's GPU."""
     torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
     on_gpu = "gloo" not in dist.get_backend(group) and torch.cuda.is_available()
-    wire = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    wire = own_gpu() if on_gpu else torch.device("cpu")
 
     def exchange(own: Any) -> list[Any]:
         received = [torch.empty_like(own, device=wire) for _ in range(dist.get_world_size(group))]

@@ -38,5 +38,12 @@ class RankKnown:
     rank: int
 
 
+@dataclass
+class OptionsParsed:
+    """The script has read its command line with argparse."""
+
+    values: dict[str, int]  # the whole numbers, by option; a control may set them
+
+
 class KerasTakesOver:
     """Keras trains on torch, with optimizers and loaders of its own, so torch's adapter stands aside."""

@@ -8,8 +8,10 @@ import os
 from collections.abc import Iterator
 from types import FrameType
 
+from instep.records.computation import Line
+
 PROBE_FOLDER = os.path.dirname(os.path.abspath(__file__))
-_LIBRARY_FOLDERS = (os.path.dirname(os.__file__), PROBE_FOLDER)
+_LIBRARY_FOLDERS = (os.path.dirname(os.__file__), PROBE_FOLDER, os.path.join(os.path.dirname(PROBE_FOLDER), "library"))
 
 
 @functools.cache
@@ -21,13 +23,19 @@ def is_users(filename: str) -> bool:
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """As far as the main module's. What lies beyond differs between a cold start and a warm one."""
     while frame is not None:
         yield frame
-        frame = frame.f_back
+        is_main = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+        frame = None if is_main else frame.f_back
 
 
 def users_frames(frame: FrameType | None) -> list[FrameType]:
     return [outer for outer in outwards(frame) if is_users(outer.f_code.co_filename)]
+
+
+def line_of(frame: FrameType) -> Line:
+    return Line(os.path.abspath(frame.f_code.co_filename), frame.f_lineno or 0)
 
 
 def describe(filename: str, line: int) -> str:

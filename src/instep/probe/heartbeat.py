@@ -65,4 +65,5 @@ def _is_collective(frame: FrameType, gpu: bool) -> bool:
     filename = frame.f_code.co_filename
     source = linecache.getline(filename, frame.f_lineno)
     blocking = (".wait()", ".item()", "synchronize(") if gpu else (".wait()",)
-    return any(place in filename for place in _WAITING_PLACES) or any(call in source for call in blocking)
+    places = [*_WAITING_PLACES, frames.PROBE_FOLDER] if gpu else _WAITING_PLACES  # the probe reads results back
+    return any(place in filename for place in places) or any(call in source for call in blocking)

@@ -92,6 +92,7 @@ class Loggers:
         ]
         for package, fabric in (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric")):
             hooks.append(("lightning", package, connector, _lightning))
+            wrap_once_imported(f"{package}.core.module:LightningModule.log", self._note_line, optional=True)
             hooks.append(("lightning", fabric, "fabric:Fabric.log_dict", _mapping("metrics")))
             hooks.append(("lightning", fabric, "loggers.csv_logs:CSVLogger.log_metrics", _mapping("metrics")))
         for package in ("torch.utils.tensorboard", "tensorboardX"):
@@ -122,6 +123,11 @@ class Loggers:
             return call(*args, **kwargs)
         finally:
             self._forwarding.values = outer
+
+    def _note_line(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Lightning passes the figure to its loggers much later."""
+        self._recorder.called("logs", str(argument(args, kwargs, 1, "name")))
+        return call(*args, **kwargs)
 
     def _watch_disabled_run(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Older versions of wandb give a disabled run a `log` of its own, outside any class."""

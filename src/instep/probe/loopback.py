@@ -44,7 +44,10 @@ def _store(call: Any, store: Any, /, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(OSError, KeyError, TypeError, OverflowError):
             listener = socket.create_server((_LOOPBACK, given["port"]), backlog=socket.SOMAXCONN)
             given |= {"port": listener.getsockname()[1], "master_listen_fd": listener.detach()}
-    return call(store, **given)
+    try:
+        return call(store, **given)
+    except NotImplementedError:  # in torch 2.4, only the older server takes a socket
+        return call(store, **{**given, "use_libuv": False})
 
 
 def _is_this_machine(host: Any) -> bool:

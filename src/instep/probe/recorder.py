@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import IO, Any
 
+from instep.probe import frames
 from instep.records.facts import Facts
 from instep.records.folders import TrainingFolder, write_whole
 from instep.records.messages import RankEnd
-from instep.records.trace import End, EndReason, Fact, Header, Logged, Record, Step, to_line
+from instep.records.trace import Act, Called, End, EndReason, Fact, Header, Logged, Record, Step, to_line
 
 _OF_ONE_RANK = ("inference", "draws")  # other facts hold for all ranks of a process
 
@@ -48,6 +49,7 @@ class Recorder:
         self.replicas: list[Recorder] = []  # the further ranks that this process holds, under Keras
         self._file: IO[str] | None = None
         self._early: list[Record] = []
+        self._called: set[tuple[Act, str]] = set()
         self._owner = 0
 
     @property
@@ -86,8 +88,17 @@ class Recorder:
             self._file.write("".join(map(to_line, records)))
             self._file.flush()
 
+    def called(self, act: Act, name: str = "") -> None:
+        """Records the script's innermost line, the first time."""
+        if (act, name) not in self._called:
+            self._called.add((act, name))
+            for frame in frames.users_frames(sys._getframe())[:1]:
+                self.write(Called(act, name, *frames.line_of(frame)))
+
     def log(self, name: str, value: float, source: str, label: float | None = None) -> None:
         self.logs += 1
+        if source != "keras":  # whose figures `fit` makes
+            self.called("logs", name)
         self.write(Logged(name, value, self.steps, source, label, self.epoch, self.evaluated, self.collectives))
 
     def end(self, reason: EndReason, when: float, where: str, traceback: str) -> None:

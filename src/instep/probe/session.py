@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import json
 import sys
 import time
 import traceback
@@ -10,12 +11,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NoReturn
 
-from instep.probe import frames, versions
+from instep.probe import frames, own_modules, versions
 from instep.probe.events import Events, RankKnown
 from instep.probe.heartbeat import HeartbeatThread
 from instep.probe.recorder import Recorder
 from instep.records.facts import Applied, including
-from instep.records.plan import Plan
+from instep.records.folders import write_whole
+from instep.records.plan import Placed, Plan
 from instep.records.reference import ReferencePlan
 from instep.records.trace import EndReason, Header
 
@@ -33,6 +35,7 @@ class Session:
         self.is_launcher = False
         self.last_line = ""  # of the script's, at which this rank last left the process group
         self.before_end: list[Callable[[], None]] = []
+        self.while_waiting: list[Callable[[], object]] = []  # for the candidate: work that would come later anyway
         self._heartbeat = HeartbeatThread(self.recorder, plan)
         self._follows_every_step = plan.follows_every_step
         self._lacking: list[str] = []
@@ -44,8 +47,23 @@ class Session:
         if not self.plan.is_reference:
             return ReferencePlan()
         while not self.files.reference_plan.exists():
+            if self.while_waiting:
+                self.while_waiting.pop()()
             time.sleep(0.01)
         return ReferencePlan.from_json(self.files.reference_plan.read_text("utf-8"))
+
+    @property
+    def seat(self) -> tuple[int, int]:
+        """Which share of the samples this rank of a reference gets, and how many there are."""
+        seats, recorder = self.reference.seats, self.recorder
+        return (seats[recorder.rank], max(seats) + 1) if seats else (recorder.rank, recorder.world)
+
+    @property
+    def placements(self) -> dict[str, Placed]:
+        """Of this rank's weights, if it is laid out as the candidate is."""
+        by_rank = self.plan.controls.placements
+        is_alike = not self.plan.is_reference or self.reference.deal == "redealt"
+        return by_rank[self.recorder.rank] if by_rank and is_alike else {}
 
     def is_watching(self, recorder: Recorder | None = None) -> bool:
         """Whether the step under way has its model's calls and its samples looked at."""
@@ -94,7 +112,7 @@ class Session:
 
     def _record_lacking(self) -> None:
         # Libraries import TensorFlow into trainings that never use it.
-        with_keras = self.recorder.header is not None and self.recorder.header.framework != "torch"
+        with_keras = self.recorder.header is not None and self.recorder.header.is_keras
         needed = (target for target in self._lacking if with_keras or not target.startswith(_KERAS_PACKAGES))
         self.facts.missing_patches = including((), *needed)
 
@@ -105,6 +123,7 @@ class Session:
         when = time.time()
         for callback in self.before_end:
             callback()
+        write_whole(self.files.imports(self.recorder.rank), json.dumps(own_modules.files()))
         for recorder in [*self.recorder.replicas, self.recorder]:
             recorder.end(reason, when, where or self.last_line, traceback)
 

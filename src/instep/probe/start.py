@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 
+from instep.probe import warm
 from instep.probe.hooks import when_imported
 from instep.probe.keras import install as keras
 from instep.probe.loggers import Loggers
@@ -21,5 +22,7 @@ def start() -> None:
     Loggers(session)
     if plan.controls.seeding:
         Seeding(session)
-    when_imported("torch", lambda _: importlib.import_module("instep.probe.torch.install").install(session))
     keras.install(session)
+    if plan.controls.pinned_weights:
+        warm.watch_for_differences(plan.files)
+    when_imported("torch", lambda _: importlib.import_module("instep.probe.torch.install").install(session))

@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 _Item = TypeVar("_Item")
+PERMUTATIONS = ("torch.randperm", "numpy.random.permutation")  # a draw's site begins with its function
+
+# How ranks compute one model together. In its forward pass they add up, gather or exchange activations, or do some of
+# that in the "backward" pass alone. Each "attends" to the others' positions, if those are shaped as keys are. They are
+# on one "mesh" of DTensors, or in one of torch's "pipeline"s. Or one rank "feeds" the other its output.
+LinkKind = Literal["sums", "gathers", "exchanges", "backward", "attends", "mesh", "pipeline", "feeds"]
 
 
 class Applied(str, Enum):
@@ -20,11 +26,13 @@ class Applied(str, Enum):
     NO_COMPRESSION = "gradient compression off"
     NO_XLA = "XLA off"
     NOT_COMPILED = "the reference not compiled"
+    UNCOMPILED = "torch.compile off"
     REPLAYED_DRAWS = "the ranks' random draws replayed"
     SEEDED_NOISE = "noise seeded per sample"
     COPIED_SAMPLES = "the candidate's samples copied to the reference"
     CPU_FOR_CUDA = "the CPU stands in for CUDA"
     GLOO_FOR_NCCL = "gloo stands in for NCCL"
+    DDP_FOR_FSDP = "DDP stands in for Accelerate's FSDP"
     SYNC_BATCHNORM_ON_GLOO = "SyncBatchNorm on gloo"
 
 
@@ -48,11 +56,26 @@ class Facts:
     instancenorm_buffers: tuple[str, ...] = ()
     initialised_in_shards: bool = False  # it was sharded before it had values
     low_precision: str = ""  # the weights' half-precision type, where they could not be widened
+    engine: str = ""  # a library that keeps the weights in flat buffers, such as "FSDP1"
+    aliases: tuple[tuple[str, str], ...] = ()  # a tied weight's further name, and its first
+    chunks: tuple[tuple[str, int], ...] = ()  # the prefix of each model's names, and its place among the stages
+    strays: tuple[tuple[str, int], ...] = ()  # weights that are in another stage than their prefix says
+    # A model that is spread over ranks.
+    links: tuple[tuple[Any, ...], ...] = ()  # a `LinkKind`, and then the ranks
+    mesh: tuple[tuple[str, int], ...] = ()  # the rank's place on each named dimension of the script's device mesh
+    stages: tuple[int, ...] = ()  # of one of torch's pipelines, that the rank holds
+    pipelined: bool = False
+    compiled: bool = False  # by torch.compile, which hides links
+    placed: bool = False  # by `Controls.placements`
+    parts_cover: tuple[str, ...] = ()  # the tensors in `Step.parts`, unless all are
     # The loop.
     ddp: bool = False
     ddp_called: bool = False  # the wrapper, and not just the model in it
     nested_backward: bool = False  # as under reentrant checkpointing
     clips: bool = False
+    clips_in_vain: bool = False  # the script clips once the engine has taken the gradients, and that does not
+    divides_twice: int = 0  # the accumulation count, if the script divides its loss by it and the engine does so again
+    divides_a_sum: bool = False  # then that number may as well be a count of terms or of samples
     rate_follows_metric: bool = False
     evaluates: bool = False
     half_reduction: bool = False  # gradients may be rounded to half precision on their way between the ranks
@@ -75,6 +98,7 @@ class Facts:
     keras_on_torch: bool = False
     no_parts: bool = False  # a backward pass's own gradient can't be seen
     batch_sizes: tuple[int, ...] = ()  # the global batch of each call that named one
+    lengths: tuple[tuple[int, int], ...] = ()  # of each input of `fit`: the steps asked for, and a PyDataset's length
     synchronized_buffers: tuple[str, ...] = ()
     masked_batchnorm: bool = False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 from dataclasses import dataclass
@@ -27,7 +28,9 @@ def read_json(path: Path) -> Any:
     """The content of a file made by `write_whole`, or None while there is none."""
     try:
         return json.loads(path.read_bytes())
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):  # on NFS, another host has just replaced it
+            raise
         return None
 
 
@@ -108,12 +111,20 @@ class TrainingFolder:
             traces[0].facts.blocked += (*changes[:5], *others)
         return traces
 
+    def imports(self, rank: int) -> Path:
+        """The user's own files that the rank imported. Not in its trace, which may be committed with a baseline."""
+        return self.root / f"imports-{rank}.json"
+
+    def imported(self) -> set[str]:
+        return {file for path in self.root.glob("imports-*.json") for file in read_json(path)}
+
     def message(self, kind: str, number: int | str) -> Path:
         """A small JSON file that a process leaves for the others, such as its heartbeat or its exit status."""
         return self.work / f"{kind}-{number}.json"
 
     def messages(self, kind: str) -> dict[int, Any]:
-        return {int(path.stem.rpartition("-")[2]): read_json(path) for path in self.work.glob(f"{kind}-*.json")}
+        found = {int(path.stem.rpartition("-")[2]): read_json(path) for path in self.work.glob(f"{kind}-*.json")}
+        return {number: message for number, message in found.items() if message is not None}
 
     def heartbeats(self) -> dict[int, Heartbeat]:
         return {rank: Heartbeat(**fields) for rank, fields in self.messages("heartbeat").items()}

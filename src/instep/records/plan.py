@@ -5,11 +5,20 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from instep.records.folders import TrainingFolder
 
 PLAN_VARIABLE = "INSTEP_PLAN"
+
+
+class Placed(NamedTuple):
+    """What a rank's weight is in the whole model."""
+
+    name: str
+    shape: list[int]
+    axis: int = 0
+    strips: list[list[int]] | None = None  # the ranges along that axis which the rank holds, unless it holds all
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,8 @@ class Observed:
     own_gradients: bool = False  # a sketch of each tensor's gradient on this rank, before it is reduced
     reductions: bool = False  # the collectives behind a loss or a logged figure, and what schedulers decide on
     tape: bool = False  # all that went into each loss besides the weights, for a replay
+    computation: tuple[int, ...] = ()  # every operation, from the first of these optimizer calls to the last
+    strips: dict[str, int] = field(default_factory=dict)  # of these weights, along that axis
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,10 @@ class Controls:
     pinned_weights: bool = False  # set to known values after each step, so that no error builds up
     pin_seed: int = 0
     redrawn_weights: dict[str, float] = field(default_factory=dict)  # start from the probe's noise, of this RMS
+    # For a model that is split by hand: by rank, and by the name that the weight has there.
+    placements: list[dict[str, Placed]] = field(default_factory=list)
+    whole_sizes: dict[str, float] = field(default_factory=dict)  # the RMS of the weights that are cut
+    blind_noise: bool = False  # redrawn weights are the same whichever way their parts are put together
     rescaled_weights: bool = False  # start 0.1% larger, so that the first step, which is not pinned, rounds anew
     nudged_weights: bool = False  # moved by an ulp, to measure what rounding alone does
     reset_statistics: bool = False  # BatchNorm's, after each step
@@ -53,6 +68,7 @@ class Controls:
     matched_samples: bool = False  # it trains on the candidate's
     matched_batch_size: bool = False  # the script's own option for its batch size is set to the global batch
     replayed_draws: bool = False  # it gets the random numbers that the ranks drew in each step
+    other_permutations: bool = False  # in place of those among them that don't fit its batch
     replayed_tape: bool = False  # it computes what one of the ranks did, by `Observed.tape`
     batchnorm_by_rank: bool = False  # it normalises each rank's samples on their own
 
@@ -78,7 +94,7 @@ class Plan:
 
     folder: str = ""
     temporary: str = ""  # the training's own TMPDIR
-    observed: Observed = Observed()
+    observed: Observed = field(default_factory=Observed)
     controls: Controls = field(default_factory=lambda: FULL_RUN)
     ranks: int = 1
     force_ranks: bool = True  # hold a script or command that starts its own ranks to that number
@@ -89,10 +105,13 @@ class Plan:
     trackers: bool = False  # let the script reach its experiment trackers
     is_reference: bool = False  # it waits for a `ReferencePlan`, which is made from the candidate's traces
     spare_devices: int = 0  # shown to a reference whose script refuses to run with one
+    count_argument: int | None = None  # the place of the rank count among the arguments that `spawn` passes on
     # Set by the checks of checkpoints.
     restart: Literal["", "unbroken", "restarted", "saving", "reloading"] = ""  # this training's part in them
     snapshots_after: int = 0  # steps before which no checkpoint is restarted from
     saved_by: str = ""  # the folder of the training whose checkpoints are reloaded
+    by_parts: bool = False  # `reload` goes by what each rank holds, even of a model that is whole on each
+    weights_only: bool = False  # a model that is spread over ranks is never called for a prediction
 
     @property
     def files(self) -> TrainingFolder:
@@ -112,7 +131,7 @@ class Plan:
     def controlling(self, **controls: Any) -> Plan:
         return replace(self, controls=replace(self.controls, **controls))
 
-    def observing(self, **observed: bool) -> Plan:
+    def observing(self, **observed: Any) -> Plan:
         return replace(self, observed=replace(self.observed, **observed))
 
     def confirming(self, on: bool = True) -> Plan:
@@ -132,4 +151,7 @@ class Plan:
     def load(cls, path: str) -> Plan:
         stored = json.loads(Path(path).read_bytes())
         observed, controls = Observed(**stored.pop("observed")), Controls(**stored.pop("controls"))
-        return cls(observed=observed, controls=replace(controls, whole_loaders=tuple(controls.whole_loaders)), **stored)
+        observed = replace(observed, computation=tuple(observed.computation))
+        placements = [{name: Placed(*one) for name, one in rank.items()} for rank in controls.placements]
+        controls = replace(controls, whole_loaders=tuple(controls.whole_loaders), placements=placements)
+        return cls(observed=observed, controls=controls, **stored)

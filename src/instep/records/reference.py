@@ -13,6 +13,11 @@ from instep.records.folders import TrainingFolder
 Deal = Literal["joined", "redealt", "replayed"]
 
 
+def redealt(samples: int, seat: int, seats: int) -> list[int]:
+    """The places of a rank's samples in the joined batch. A single team gets another order, and other micro-batches."""
+    return list(range(seat, samples, seats)) if seats > 1 else [*range(0, samples, 2), *range(1, samples, 2)]
+
+
 @dataclass(frozen=True)
 class CandidatePass:
     """One pass over a loader, on all of the candidate's ranks that made it."""
@@ -57,19 +62,23 @@ class ReferencePlan:
     """The defaults match nothing."""
 
     source: str = ""  # the candidate's folder
-    ranks: int = 1  # the candidate's
+    readers: list[int] = field(default_factory=list)  # the candidate's ranks, or one for each team of them
+    seats: list[int] = field(default_factory=list)  # each of the reference's ranks' team, if it has teams
     other_script: bool = False
     # Batches.
     deal: Deal = "joined"
-    global_batch: int = 0  # samples in the candidate's first step
     first_step_samples: float | None = None  # a rank of the reference stops after a first step with another number
     merged: int = 1  # how many of the candidate's batches make one of the reference's
     in_turn: bool = False  # the reference takes the ranks' batches one after another
     option: tuple[str, int] | None = None  # the script's own for its batch size, and the value to give it
+    has_other_options: bool = False  # to try, if its batches have to be enlarged
     own_batch: Literal["never", "if-changed", "always"] = "never"  # when the reference's own batch size stands
     batch_sizes: list[int] = field(default_factory=list)  # Keras: the global batch of each call that named one
+    lengths: list[tuple[int, int]] = field(default_factory=list)  # Keras: see `Facts`
+    evaluated_rank: int | None = None  # Keras: whose batches the reference evaluates in place of its own
     loaders: list[CandidateLoader] = field(default_factory=list)
     whole_batches: list[WholeBatches] = field(default_factory=list)
+    cuts_samples: bool = False  # its ranks seem to have a part of each sample
     exported: bool = False  # the candidate has kept the samples themselves
     inputs: list[list[list[list[int]]]] = field(default_factory=list)  # fingerprints by step, forward pass and rank
     # Random draws.
@@ -89,6 +98,10 @@ class ReferencePlan:
         """The candidate's."""
         return TrainingFolder(Path(self.source))
 
+    @property
+    def ranks(self) -> int:
+        return len(self.readers) or 1
+
     def to_json(self) -> str:
         # Not `asdict` of the whole, which would copy every fingerprint.
         return json.dumps(vars(self), default=asdict)
@@ -104,4 +117,5 @@ class ReferencePlan:
         stored["whole_batches"] = [WholeBatches(**one) for one in stored["whole_batches"]]
         stored["option"] = stored["option"] and tuple(stored["option"])
         stored["tapes"] = list(map(tuple, stored["tapes"]))
+        stored["lengths"] = list(map(tuple, stored["lengths"]))
         return cls(**stored)

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
+from instep.records.changes import Changes
+
 FORMAT = 1
 
 Severity = Literal["fault", "note"]
@@ -29,6 +31,14 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=order.index, default=Verdict.INCONCLUSIVE)
 
 
+@dataclass
+class SourceLine:
+    file: str  # absolute
+    line: int
+    shown_as: str  # such as "model.py:88": from the script's folder, or from the library's package
+    text: str
+
+
 @dataclass(kw_only=True)
 class Finding:
     """One root cause. A cause that leaves a check inconclusive is a note."""
@@ -44,6 +54,10 @@ class Finding:
     metric: str | None = None
     observed: float | None = None
     limit: float | None = None
+    mesh: dict[str, dict[str, int]] = field(default_factory=dict)  # for each of `ranks`, where a model is split
+    module: str | None = None  # the innermost one whose own code is at fault
+    source: str | None = None  # as the first of `lines` is shown
+    lines: list[SourceLine] = field(default_factory=list)  # the user's, then a library's if the place lies there
 
 
 @dataclass
@@ -75,6 +89,11 @@ class GapMap:
     tensors: list[str]
     ratios: list[list[float]]
 
+    def worst(self) -> dict[str, float]:
+        """Each tensor's, over the steps."""
+        measured = ([ratio for ratio in row if not math.isnan(ratio)] for row in self.ratios)
+        return {tensor: max(row, default=math.nan) for tensor, row in zip(self.tensors, measured, strict=True)}
+
 
 @dataclass(kw_only=True)
 class CheckResult:
@@ -82,6 +101,8 @@ class CheckResult:
     check: str
     verdict: Verdict
     summary: str
+    seconds: float | None = None  # that it took, its trainings included
+    script: str | None = None  # absolute: where CI points if no finding has a line
     findings: list[Finding] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
     details: list[str] = field(default_factory=list)  # a sentence each: what was covered, which controls held
@@ -89,6 +110,7 @@ class CheckResult:
     log: str = ""  # a traceback or the end of a log, shown verbatim
     curves: list[Curve] = field(default_factory=list)
     gaps: GapMap | None = None
+    changes: Changes | None = None  # since the last good run, on the first of a case's checks that has regressed
 
 
 @dataclass(kw_only=True)
@@ -119,10 +141,13 @@ class Result:
                 "check": check.check,
                 "verdict": check.verdict,
                 "summary": check.summary,
+                "seconds": check.seconds and round(check.seconds, 3),
                 "figures": [asdict(figure) for figure in check.figures],
                 "details": check.details,
                 "not_checked": check.unchecked,
+                "gaps": check.gaps.worst() if check.gaps else {},
                 "log": check.log,
+                "changes": check.changes and asdict(check.changes),
             }
             for check in self.checks
         ]

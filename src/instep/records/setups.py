@@ -62,6 +62,14 @@ class Setup:
         return Concealer.of((*self.command, *self.args), self.env, known)
 
     @property
+    def main_file(self) -> str | None:
+        """The script, the module's file in the working folder, or the first script that the command names."""
+        module = (self.module or "").replace(".", os.sep)
+        names = [f"{module}.py", f"{module}/__main__.py"] if module else self.concealer.words(self.command)
+        files = (os.path.join(self.cwd, name) for name in names if name.endswith((".py", ".sh")))
+        return str(self.script) if self.script else next(filter(os.path.isfile, files), None)
+
+    @property
     def title(self) -> str:
         return self.script.name if self.script else self.module or " ".join(self.concealer.words(self.command))
 
@@ -100,6 +108,10 @@ class Training:
     @cached_property
     def traces(self) -> list[RankTrace]:
         return self.files.traces()
+
+    @property
+    def is_keras(self) -> bool:
+        return any(trace.header.is_keras for trace in self.traces)
 
     @contextmanager
     def printed(self, rank: int) -> Iterator[Path]:

@@ -92,6 +92,11 @@ class RunFolder:
         return self.root / "owner.json"
 
     @property
+    def lock(self) -> Path:
+        """Held while the run is under way."""
+        return self.root / "under-way.lock"
+
+    @property
     def result(self) -> Path:
         return self.root / "result.json"
 

@@ -29,8 +29,13 @@ PLATEAU = "plateau"  # the source of a Logged value that a scheduler was asked t
 SCHEDULE_STEPS = tuple(round(10 * 1.1**power) for power in range(146))
 
 # How like a rank's step its replay was. "scaled": but for numbers that differ by the rank count. "loose": the script
-# made other data, which was replaced, or ran other operations. "unlike": it differs in what can't be replaced.
-Likeness = Literal["exact", "scaled", "loose", "unlike"]
+# ran other operations, or data got in that wasn't replaced. "unlike": it differs in what can't be replaced.
+# "repeated": under Keras, the rank's batch stood in for every rank's, to fill a global batch.
+Likeness = Literal["exact", "scaled", "repeated", "loose", "unlike"]
+
+Act = Literal[
+    "calls-the-model", "reads-a-batch", "makes-the-loader", "starts-the-backward-pass", "clips", "updates", "logs"
+]
 
 Sketch = str  # base64 of little-endian float32
 
@@ -39,6 +44,10 @@ EndReason = Literal["budget", "exit", "error"]  # stopped by the probe, ended by
 
 def pack(values: Sequence[float]) -> Sketch:
     return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
+
+
+def unpacked(sketch: Sketch) -> list[float]:
+    return [value for (value,) in struct.iter_unpack("<f", base64.b64decode(sketch))]
 
 
 def part_group(name: str) -> int:
@@ -56,6 +65,10 @@ class Header:
     versions: dict[str, str]
     format: int = FORMAT
 
+    @property
+    def is_keras(self) -> bool:
+        return self.framework != "torch"
+
 
 @dataclass
 class Step:
@@ -72,12 +85,14 @@ class Step:
     fetched: list[int] = field(default_factory=list)  # as the loader read them
     inputs: list[list[int]] = field(default_factory=list)  # as the model saw them, a list per forward pass
     content: float = 0.0  # the sum of the data's absolute values, for where rounding changes a fingerprint
+    elements: int = 0  # a sum of hashes over the model's first input, however that is cut
     advances: int = 0  # of the learning rate's schedulers, before this step
     # The rest is recorded by the step check alone, by tensor name.
     optimizer: str = ""
     settings: dict[str, list[float]] = field(default_factory=dict)  # the optimizer's other numbers
     shapes: dict[str, list[int]] = field(default_factory=dict)  # of the tensors first seen in this step
-    sharded: list[str] = field(default_factory=list)  # those of them of which a rank holds only its part
+    # Those of them of which a rank holds only a part, each with a number that it shares with the holders of copies.
+    pieces: dict[str, int] = field(default_factory=dict)
     start: dict[str, Sketch] = field(default_factory=dict)  # their initial values
     gradient: dict[str, Sketch] = field(default_factory=dict)  # as the optimizer got it
     before_clipping: dict[str, Sketch] = field(default_factory=dict)  # present if clipping changed it
@@ -90,9 +105,15 @@ class Step:
     stale: int = 0  # tensors that the optimizer holds and the model doesn't
     parts: list[Sketch] = field(default_factory=list)  # each backward pass's own gradient, as a whole-model sketch
     own: dict[str, Sketch] = field(default_factory=dict)  # this rank's gradients, before they are reduced
+    divisors: list[float] = field(default_factory=list)  # of the terms of the training's first loss
+    means: dict[str, list[float]] = field(default_factory=dict)  # in the loss, by place: the count, and the weight
+    shared: int = 0  # a fingerprint of the activations that the rank gave others, in the first steps
+    strips: dict[str, list[int]] = field(default_factory=dict)  # the lengths of a fused weight's parts
     collectives: int = 0  # that the script called between a batch and its backward pass
+    answered: int = 0  # those of them for which a replay got the ranks' result
     likeness: Likeness = "exact"  # in a replay
     replaced: bool = False  # the script made other data than the rank had, in a replay
+    clean_inputs: list[int] = field(default_factory=list)  # fingerprints of whole batches, before noise was mixed in
     dropout: list[float] = field(default_factory=list)  # the rates that were asked for
     noise: list[int] = field(default_factory=list)  # fingerprints of the random state that draws came from
 
@@ -152,6 +173,23 @@ class Used:
 
 
 @dataclass
+class Called:
+    """The script's line that first did something, to show with a finding about that."""
+
+    act: Act
+    name: str  # of the figure or the loader
+    file: str
+    line: int
+
+
+@dataclass
+class Computed:
+    """In a baseline: the first step's operations, as records/computation.py has them."""
+
+    computation: dict[str, Any]
+
+
+@dataclass
 class Fact:
     """How a file holds a field of `Facts`. A later line replaces an earlier one."""
 
@@ -167,7 +205,7 @@ class End:
     peak_memory: int | None = None  # bytes, on the device
 
 
-Record = Header | Step | Logged | Pass | Schedule | Used | Fact | End
+Record = Header | Step | Logged | Pass | Schedule | Used | Called | Computed | Fact | End
 _KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
@@ -186,12 +224,14 @@ class RankTrace:
     end: End | None = None
     schedules: list[Schedule] = field(default_factory=list)
     used: list[Used] = field(default_factory=list)
+    called: list[Called] = field(default_factory=list)
+    computed: Computed | None = None
 
     def records(self) -> list[Record]:
-        """What a file of this trace holds."""
+        """What a stored file of this trace holds. It leaves out `called`, whose paths are one machine's."""
         facts = [Fact(name, value) for name, value in vars(self.facts).items() if value]
         seen: list[Record] = [*self.passes, *self.steps, *self.logged, *self.schedules, *self.used]
-        return [self.header, *facts, *seen, *([self.end] if self.end else [])]
+        return [self.header, *facts, *seen, *filter(None, [self.computed, self.end])]
 
 
 # A stored trace may hold these flags as the list of what they are true of.
@@ -219,6 +259,8 @@ def read_rank(path: Path) -> RankTrace | None:
             kind = fields.pop("kind")
             if kind == "header" and fields["format"] > FORMAT:
                 raise InputError(f"{path} is a trace of format {fields['format']}. Upgrade instep to read it.")
+            if "sharded" in fields and trace:  # in format 1, the sketches of all ranks add up to the whole's
+                fields["pieces"] = dict.fromkeys(fields.pop("sharded"), trace.header.rank)
             record = _KINDS[kind](**fields)
             if isinstance(record, Header):
                 trace = trace or RankTrace(record)
@@ -235,6 +277,10 @@ def read_rank(path: Path) -> RankTrace | None:
                 trace.schedules.append(record)
             elif isinstance(record, Used):
                 trace.used.append(record)
+            elif isinstance(record, Called):
+                trace.called.append(record)
+            elif isinstance(record, Computed):
+                trace.computed = record
             elif isinstance(record, Fact):
                 _read_fact(trace.facts, record.name, record.value)
             else:

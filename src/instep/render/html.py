@@ -1,4 +1,4 @@
-"""A suite's result as one page that needs no other file and no network."""
+"""The result of a suite, or of a lone check, as one page that needs no other file and no network."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from instep.records.results import CheckResult, Result, Verdict
-from instep.render import words
+from instep.render import changes, words
 from instep.render.plots import plots_of
 
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
@@ -22,10 +22,10 @@ def as_html(result: Result, trends: Sequence[CheckResult] = ()) -> str:
     )
     cases = [
         case | {"number": number, "checks": [check for check in result.checks if check.case == case["name"]]}
-        for number, case in enumerate(result.about["cases"])
+        for number, case in enumerate(result.about.get("cases", ()))
     ]
     gravest_first = [Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, Verdict.PASS]
     cases.sort(key=lambda case: gravest_first.index(case["verdict"]))
     return pages.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
-        result=result, about=result.about, cases=cases, trends=trends, words=words, plots_of=plots_of
+        result=result, about=result.about, cases=cases, trends=trends, words=words, changes=changes, plots_of=plots_of
     )

@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from instep.records.results import CheckResult, worst
-from instep.render.plots import Plot, plots_of
+from instep.render import changes
 from instep.render.words import describe, in_order, label, printable
+
+if TYPE_CHECKING:  # matplotlib is slow to import, and a job summary has no plots
+    from instep.render.plots import Plot
 
 MAX_PLOT_BYTES = 1_500_000  # in one page of trends
 
@@ -30,6 +34,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def case_page(name: str, checks: list[CheckResult], remarks: Sequence[str] = ()) -> str:
     """One case: each check's findings, its figures beside their limits, and its plots."""
+    from instep.render.plots import plots_of
+
     parts = [f"# {worst(check.verdict for check in checks).upper()}: {text(name)}", *map(text, remarks)]
     parts += [_section(f"{check.check}: {label(check)}", check, plots_of(check)) for check in checks]
     return "\n\n".join(parts) + "\n"
@@ -37,6 +43,8 @@ def case_page(name: str, checks: list[CheckResult], remarks: Sequence[str] = ())
 
 def trends_page(trends: Sequence[CheckResult]) -> str:
     """Cases whose level changed come first, as only the first plots fit into an artifact."""
+    from instep.render.plots import plots_of
+
     parts, room = ["# Trends"], MAX_PLOT_BYTES
     for trend in sorted(trends, key=lambda trend: not trend.findings):
         plots = plots_of(trend) if room > 0 else []
@@ -45,11 +53,12 @@ def trends_page(trends: Sequence[CheckResult]) -> str:
     return "\n\n".join([*parts, "The run's report.html has every plot." if room <= 0 else ""])
 
 
-def _section(heading: str, check: CheckResult, plots: list[Plot]) -> str:
+def _section(heading: str, check: CheckResult, plots: list["Plot"]) -> str:
     parts = [f"## {text(heading)}", text(check.summary)]
     for finding in in_order(check.findings):
         headline, *rest = describe(finding)
         parts += [f"**{text(headline)}**", _bullets(rest)]
+    parts += _changes(check)
     if check.figures:
         rows = [(figure.name, figure.observed, figure.limit, figure.verdict) for figure in check.figures]
         parts.append(table(("Figure", "Observed", "Limit", "Verdict"), rows))
@@ -58,5 +67,18 @@ def _section(heading: str, check: CheckResult, plots: list[Plot]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def section_without_plots(heading: str, check: CheckResult) -> str:
+    return _section(heading, check, [])
+
+
 def _bullets(lines: Sequence[str]) -> str:
     return "\n".join(f"- {text(line)}" for line in lines if line.strip())
+
+
+def _changes(check: CheckResult) -> list[str]:
+    if not (since := check.changes):
+        return []
+    parts = [f"### {text(changes.heading(since))}"]
+    for topic in changes.topics(since):
+        parts += [text(topic.sentence), _bullets(topic.items)]
+    return parts + ([changes.FINDS_THE_COMMIT, verbatim(since.bisect)] if since.bisect else [])

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from instep.records.results import Result, Verdict
+from instep.render import changes
 from instep.render.words import gist, news, printable, tally, title
 
 MAX_CHECKS = 10
+MAX_REGRESSIONS = 2  # chat services cut a long message
+MAX_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ def notice_of(result: Result, link: str | None = None) -> Notice | None:
     if len(troubled) > MAX_CHECKS:
         lines.append(f"... and {len(troubled) - MAX_CHECKS} more.")
     lines += news(result)[:MAX_CHECKS]
+    for case, since in [(check.case, check.changes) for check in troubled if check.changes][:MAX_REGRESSIONS]:
+        heading, *rest = changes.as_lines(since, MAX_LISTED)
+        lines += [f"{case}: {heading}", *rest]
     lines += [f"Report: {about['report']} on {about['host']}"] if "report" in about else []
     word = "RECOVERED" if result.verdict == Verdict.PASS else result.verdict.upper()
     return Notice(f"instep {about['suite']}: {word} ({tally(result)})", [*lines, link] if link else lines)

@@ -11,6 +11,7 @@ from matplotlib import colormaps
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from instep.records.results import CheckResult, Curve, GapMap
 from instep.render.words import printable
@@ -34,6 +35,8 @@ def plots_of(check: CheckResult) -> list[Plot]:
 
 def _plots(check: CheckResult) -> Iterator[Plot]:
     if check.gaps and check.gaps.tensors and any(check.gaps.ratios):
+        if any(ratio > 1 for ratio in check.gaps.worst().values()):
+            yield _by_depth(check.gaps, next(filter(None, (finding.module for finding in check.findings)), None))
         yield _gap_map(check.gaps)
     faults = {finding.metric for finding in check.findings if finding.severity == "fault"}
     metrics = sorted(dict.fromkeys(curve.metric for curve in check.curves), key=lambda name: name not in faults)
@@ -78,10 +81,34 @@ def _thinned(steps: list[float], values: list[float]) -> tuple[list[float], list
     return [steps[index] for index in kept], [values[index] for index in kept]
 
 
-def _gap_map(gaps: GapMap) -> Plot:
+def _as_array(gaps: GapMap) -> NDArray[np.float64]:
     ratios = np.full((len(gaps.tensors), max(map(len, gaps.ratios))), np.nan)
     for row, values in zip(ratios, gaps.ratios, strict=True):
         row[: len(values)] = values
+    return ratios
+
+
+def _by_depth(gaps: GapMap, module: str | None) -> Plot:
+    """A fault of the backward pass shows as a step: the layers behind it are within their limits."""
+    ratios = _as_array(gaps)
+    step = int(np.flatnonzero((ratios > 1).any(axis=0))[0])
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.add_subplot()
+    values = np.clip(ratios[:, step], 1e-4, 1e6)
+    axes.scatter(range(len(values)), values, s=14, c=np.where(values > 1, "C3", "C0"))
+    axes.axhline(1, color="0.4", linestyle="--", linewidth=1)
+    if module and (inside := [place for place, name in enumerate(gaps.tensors) if name.startswith(f"{module}.")]):
+        axes.axvspan(inside[0] - 0.5, inside[-1] + 0.5, color="C1", alpha=0.2, label=_label(module))
+        axes.legend(frameon=False)
+    ticks = range(0, len(values), -(-len(values) // 16))
+    axes.set_xticks(ticks, [_label(gaps.tensors[tick]) for tick in ticks], rotation=40, ha="right", fontsize=7)
+    axes.set(yscale="log", ylabel="gap / limit", title=f"Gradient gap by depth, in step {step}")
+    axes.spines[["top", "right"]].set_visible(False)
+    return Plot("Each tensor's gap in the first step that has one, in the model's order", as_uri(figure))
+
+
+def _gap_map(gaps: GapMap) -> Plot:
+    ratios = _as_array(gaps)
     worst_first = np.argsort(-np.nan_to_num(ratios, nan=0.0).max(axis=1), kind="stable")
     shown = np.sort(worst_first[:MAX_TENSORS])
     figure = Figure(figsize=(8, 1.4 + 0.2 * max(len(shown), 5)), layout="constrained")

@@ -4,6 +4,7 @@ import os
 import sys
 
 from instep.records.results import CheckResult, Figure, Result
+from instep.render import changes
 from instep.render.words import describe, in_order, label, news, printable, tally, title
 
 _COLOURS = {"PASS": 32, "FAIL": 31, "ERROR": 35}
@@ -48,6 +49,7 @@ def explain(check: CheckResult) -> list[str]:
         lines += [headline, *(f"  {line}" for line in rest)]
     lines += _table(check.figures)
     lines += check.details
+    lines += changes.as_lines(check.changes) if check.changes else []
     lines += [f"  | {line}".rstrip() for line in check.log.rstrip().splitlines()]
     return [printable(line) for line in lines]
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from instep.records.results import CheckResult, Finding, Result
 
@@ -34,14 +35,15 @@ def describe(finding: Finding) -> list[str]:
     if finding.stage != "control" or not place:
         place.append(finding.stage)
     headline = f"{', '.join(place).capitalize()}: {_mid_sentence(first.rstrip('.'))} ({finding.cause})."
-    return [headline, *rest, *finding.hint.splitlines()]
+    lines = [f"{line.shown_as}  {line.text}".rstrip() for line in finding.lines]
+    return [headline, *lines, *rest, *finding.hint.splitlines()]
 
 
 def _mid_sentence(text: str) -> str:
     """Lowers the capital of a word that is known not to be a name."""
     first = text.partition(" ")[0]
     ordinary = "A All An At Each Every In It Its No On One Only Rank Ranks Some The There They This With"
-    ordinary += " After From Once Several Shuffling"
+    ordinary += " After From Of Once Several Shuffling"
     return text[0].lower() + text[1:] if first in ordinary.split() else text
 
 
@@ -74,7 +76,18 @@ def tally(result: Result) -> str:
     }
     parts = ", ".join(f"{counts[name]} {word}" for name, word in words.items() if counts[name])
     total = len(result.checks)
+    if left_out := sum(map(len, result.about.get("left_out", {}).values())):
+        parts += f"; {left_out} more left out"
     return f"{total} check{'' if total == 1 else 's'}: {parts}" if total else "no check ran"
+
+
+def left_out_remark(left_out: Mapping[str, Sequence[str]], most_cases: int = 5) -> str:
+    """Such as "Left out of this run: parity of lm, convnet; speed of lm."."""
+    parts = []
+    for kind in dict.fromkeys(kind for kinds in left_out.values() for kind in kinds):
+        cases = [case for case, kinds in left_out.items() if kind in kinds]
+        parts.append(f"{kind} of {', '.join(cases) if len(cases) <= most_cases else f'{len(cases)} cases'}")
+    return f"Left out of this run: {'; '.join(parts)}."
 
 
 def news(result: Result) -> list[str]:

@@ -96,6 +96,11 @@ def cases_of(found: FoundRun, chosen: Sequence[str] = ()) -> list[RunCase]:
         if chosen and about.name not in chosen:
             continue
         folder = run.case(name := about.name)
+        if left_out := result.left_out.get(name):
+            raise InputError(
+                f"Run {run.id} left out {', '.join(left_out)} of case {name}, so it can't be a baseline. "
+                "Run the suite without --check, or give a whole run's id."
+            )
         verdicts = {check.check: check.verdict.value for check in result.checks if check.case == name}
         causes = {finding.cause for finding in result.findings if finding.case == name}
         if "error" in verdicts.values() or causes & {"not-finite", "ranks-diverge"}:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import subprocess
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,17 +11,22 @@ from pathlib import Path
 from instep import configs
 from instep.records.folders import write_whole
 from instep.records.store import home
+from instep.runs import repository
 
 FORMAT = 1
 
 
 def git(folder: Path, *arguments: str) -> str | None:
+    """For what a run can do without."""
     try:
-        command = ["git", "--no-optional-locks", *arguments]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=30)
-    except (OSError, subprocess.TimeoutExpired):
+        return repository.git(folder, *arguments, seconds=30).strip()
+    except repository.GitError:
         return None
-    return done.stdout.strip() if done.returncode == 0 else None
+
+
+def checkout_top(folder: Path) -> Path:
+    """Where CI systems start the paths of a report. Without git, the folder itself."""
+    return Path(git(folder, "rev-parse", "--show-toplevel") or folder)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,6 +55,7 @@ class StoredCheck:
 @dataclass(frozen=True)
 class StoredFinding:
     case: str
+    check: str
     cause: str
     severity: str
 
@@ -71,6 +72,7 @@ class StoredCase:
     name: str
     verdict: Verdict
     candidate: StoredSide = StoredSide()
+    versions: dict[str, dict[str, str]] = field(default_factory=dict)  # by side
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class StoredResult:
     checks: list[StoredCheck]
     findings: list[StoredFinding]
     cases: tuple[StoredCase, ...] = ()
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # by case: the checks that were not chosen
     suite: str = ""
     suite_file: str = ""
     run: str = ""

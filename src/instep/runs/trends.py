@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -49,8 +50,8 @@ class Trend:
 def load_trends(suite: Owner, last: int | None = None, *, strict: bool = False) -> list[Trend]:
     """From the oldest run to the newest. A damaged file is passed over, or refused if `strict`."""
     trends: dict[str, dict[str, Trend]] = defaultdict(dict)
-    for run in reversed(runs_of(suite, strict=strict)[:last]):
-        commit, cases = _figures(run, strict)
+    runs = ((run, figures) for run in runs_of(suite, strict=strict) if (figures := _figures(run, strict)))
+    for run, (commit, cases) in reversed(list(islice(runs, last))):
         for measured in cases:
             night = Night(run.id, commit, measured.hardware, measured.versions)
             speeds = {name: value for key, name in _SPEEDS.items() if (value := measured.speed.get(key))}
@@ -62,18 +63,22 @@ def load_trends(suite: Owner, last: int | None = None, *, strict: bool = False) 
     return [trend for case in sorted(trends) for trend in trends[case].values()]
 
 
-def _figures(run: RunFolder, strict: bool) -> tuple[str, list[Measured]]:
-    """The run's commit, and what its cases measured."""
-    commit, cases = "", []
+def _figures(run: RunFolder, strict: bool) -> tuple[str, list[Measured]] | None:
+    """The run's commit, and what its cases measured. None if it left out checks and has nothing else.
+
+    A case that ran in part doesn't count: without its accuracy check, say, it trains one seed in place of all.
+    """
+    commit, cases, left_out = "", [], {}
     damage = nullcontext() if strict else suppress(InputError)
     with damage:
         if result := read_result(run.result):
             commit = (result.commit or "")[:12] + " with edits" * result.uncommitted_changes
+            left_out = result.left_out
     for path in run.measured_files():
         with damage:
-            if measured := Measured.read(path):
+            if (measured := Measured.read(path)) and measured.case not in left_out:
                 cases.append(measured)
-    return commit, cases
+    return None if left_out and not cases else (commit, cases)
 
 
 def trends_of_history(name: str, frame: pd.DataFrame) -> list[Trend]:

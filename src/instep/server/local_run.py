@@ -29,11 +29,11 @@ STORE_SECONDS = 20
 _PAGE = 200
 
 
-def run_here(suite: str, cases: list[str]) -> Result:
+def run_here(suite: str, cases: list[str], checks: list[str]) -> Result:
     PROGRESS.addHandler(logging.StreamHandler(sys.stderr))
     with connected() as server, _ended_with(server):
         try:
-            state = validate(suite, cases or None, return_state=True)
+            state = validate(suite, cases or None, checks or None, return_state=True)
         except Exception as error:
             raise MachineError(f"Prefect could not run the flow: {type(error).__name__}: {error}") from None
         finally:

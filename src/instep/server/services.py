@@ -1,7 +1,6 @@
 """Prefect's server and worker as child processes that can't outlive instep."""
 
 import os
-import re
 import socket
 import sys
 import time
@@ -20,8 +19,8 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_curre
 from instep.errors import InputError, MachineError
 from instep.launch.tied import TiedProcess
 from instep.records import store
-from instep.records.privacy import close_to_others, keep_private, make_private_folder
-from instep.server import lifeline, password
+from instep.records.privacy import keep_private, make_private_folder
+from instep.server import database, lifeline, password
 from instep.server.password import LOOPBACK
 
 START_SECONDS = 300
@@ -87,9 +86,9 @@ def connected(*, lasting: bool = False, port: int = 0) -> Iterator[Service | Non
         env |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
     uvicorn = ["uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
     make_private_folder(settings.home)
-    _close_database()
     with ExitStack() as stack:
         with FileLock(settings.home / "instep-start.lock"):  # two first starts would race on the database's migration
+            stack.enter_context(database.claimed())
             server = stack.enter_context(_service("server", [*uvicorn, "--host", LOOPBACK, "--port", str(port)], env))
             _await_health(server, port)
         with _logged_in(port, secret):
@@ -103,16 +102,6 @@ def _logged_in(port: int, secret: str) -> Iterator[None]:
         os.environ[name] = ",".join(filter(None, [os.environ.get(name) or os.environ.get("NO_PROXY"), LOOPBACK]))
     with temporary_settings({PREFECT_API_URL: password.api_url(port), PREFECT_API_AUTH_STRING: secret}):
         yield
-
-
-def _close_database() -> None:
-    """It holds the runs' logs and the key to the Secret blocks. SQLite gives its side files the main one's mode."""
-    url = get_current_settings().server.database.connection_url
-    if url and (found := re.fullmatch(r"sqlite[\w+]*:///(?!file:|:memory:)([^?]+).*", url.get_secret_value())):
-        with suppress(OSError):  # the server says what is wrong with it
-            Path(found[1]).touch(mode=0o600, exist_ok=False)
-        for suffix in ("", "-wal", "-shm", "-journal"):
-            close_to_others(Path(found[1] + suffix))
 
 
 @contextmanager

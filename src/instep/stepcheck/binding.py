@@ -2,17 +2,23 @@
 
 import math
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
 
 from instep.launch.samples import same_inputs
 from instep.stepcheck.comparison import Comparison
 from instep.stepcheck.evidence import Evidence, InTensors
+from instep.stepcheck.measure import rounding
+from instep.stepcheck.measure.penalties import is_a_sum_and_a_penalty
 from instep.stepcheck.measure.replay import Replay
 from instep.stepcheck.measure.table import Table
+from instep.stepcheck.rules.clipping import ClippedOtherwise
 from instep.stepcheck.rules.nothing_compared import NothingCompared
 from instep.stepcheck.rules.other_samples import OtherSamples
 from instep.stepcheck.rules.replay import OfAReplay
 from instep.stepcheck.rules.scale import Scaled
 from instep.stepcheck.rules.unexplained import JoinedByRows, LossDiffers, OtherDraws, TooCoarse
+from instep.stepcheck.sides import Side, norm
 
 _NOT_JOINED = (OtherSamples, OtherDraws, JoinedByRows, TooCoarse)
 
@@ -49,6 +55,14 @@ def in_doubt(comparison: Comparison) -> InTensors | None:
     return None
 
 
+def goes_by_a_fixed_batch_size(table: Table) -> bool:
+    """The reference divides its larger batch by a rank's size. Agreeing with that would be the fault."""
+    if not table.rows or not table.reference.facts.enlarged:
+        return False
+    ours, theirs = table.rows[0].ours[0], table.rows[0].theirs[0]
+    return bool({ours.samples, ours.samples / max(1, ours.backwards)} - {1} & set(ours.divisors) & set(theirs.divisors))
+
+
 def may_hide_a_draw(comparison: Comparison) -> LossDiffers | None:
     """Another loss from the same samples may come from a generator of the script's own, which the probe can't see."""
     table = comparison.table
@@ -67,7 +81,10 @@ def weigh(comparison: Comparison, *, replay_may_decide: bool) -> Comparison:
     table, found = comparison.table, comparison.evidence
     replayed = [one for one in found if isinstance(one, OfAReplay)]
     if (doubted := in_doubt(comparison)) and not replayed and (kind := _excuse(doubted, table)):
-        excuse = kind(step=doubted.step, record=doubted.record, ranks=doubted.ranks)
+        place: dict[str, Any] = {"step": doubted.step, "record": doubted.record, "ranks": doubted.ranks}
+        excuse = kind(**place)
+        if _clips_its_own(table.candidate, doubted.record or 0):  # a fault that the larger batch would hide
+            excuse = ClippedOtherwise(**place, count=doubted.count, total=doubted.total, before_the_reduction=True)
         found = [excuse if one is doubted else one for one in found]
     joined = [
         one for one in found if one.weight == "fault" and one.stage in ("loss", "gradient") and one not in replayed
@@ -90,6 +107,14 @@ def _with_hidden_draws(comparison: Comparison) -> Comparison:
     return replace(comparison, evidence=[hidden if other is one else other for other in comparison.evidence])
 
 
+def _clips_its_own(side: Side, record: int) -> bool:
+    """Whether the ranks' gradients were apart when they were clipped, and that changed their mean."""
+    names = list(side.records[record][0].before_clipping)
+    before, after = (side.sketches(record, field, names) for field in ("before_clipping", "gradient"))
+    limits = rounding.gradient_limits(norm(before).mean(axis=0), coarse=side.is_coarse)
+    return bool(rounding.ranks_apart(before).any() and (norm(before.mean(axis=0) - after[0]) > limits).any())
+
+
 def _is_too_coarse(one: Evidence, table: Table) -> bool:
     return isinstance(one, NothingCompared) and one.reason == "too-noisy" and table.candidate.is_coarse
 
@@ -98,9 +123,21 @@ def _excuse(doubted: InTensors, table: Table) -> type[Evidence] | None:
     if isinstance(doubted, LossDiffers) and table.depends_on_the_deal:
         return None
     lacks_a_redeal = isinstance(doubted, LossDiffers) and table.depends_on_the_deal is None
+    lacks_a_redeal = lacks_a_redeal and not is_a_sum_and_a_penalty(table)
     if lacks_a_redeal or not (table.replay and table.replay.steps):
         return MayGrowWithTheBatch
-    return GrowsWithTheBatch if _is_as_large_alone(table.replay, table.candidate.world) else None
+    if not _is_as_large_alone(table.replay, table.candidate.readers.world):
+        return None
+    if isinstance(doubted, LossDiffers) and _differs_on_a_ranks_batch_too(table.replay, table):
+        return MayGrowWithTheBatch if table.replay.collectives else None
+    return GrowsWithTheBatch
+
+
+def _differs_on_a_ranks_batch_too(replay: Replay, table: Table) -> bool:
+    """One process's loss is about as far from the ranks' there as on the joined batch, so its size explains nothing."""
+    joined = [row.losses.candidate / row.losses.reference for row in table.rows if row.losses and row.losses.reference]
+    alone = [1.0 if step.agrees else step.loss_ratio or 1.0 for step in replay.steps]
+    return fmean(abs(ratio - 1) for ratio in alone) > fmean(abs(ratio - 1) for ratio in joined) / 4
 
 
 def _is_as_large_alone(replay: Replay, ranks: int) -> bool:

@@ -14,6 +14,7 @@ class Comparison:
     evidence: list[Evidence]  # the first of each cause, symptoms included
     set_aside: list[Evidence] = field(default_factory=list)  # what left it undecided, until a replay decided
     not_joined: str = ""  # why one process broke on the joined batch, so that the reference is a re-deal
+    is_alone: bool = False  # no re-deal could run either, so the ranks are their own reference
     ends: Table | None = None  # of the pair that reached the ends of long epochs
     ends_not_reached: str = ""  # why that pair broke
 

@@ -1,7 +1,7 @@
 """From a comparison's evidence to the verdict."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 from instep.records.results import Stage, Verdict
@@ -10,6 +10,8 @@ from instep.stepcheck import precedence
 from instep.stepcheck.comparison import Comparison
 from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.measure.table import Table
+from instep.stepcheck.places.calls import known_place
+from instep.stepcheck.places.place import Place
 from instep.stepcheck.rules.replay import OfAReplay
 
 _STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -25,6 +27,11 @@ class Diagnosis:
     undecided: list[Evidence]  # none beside a fault
     notes: list[Evidence]
     matched: list[Stage] | None  # in the first fault's step, before it. None if nothing is known to have matched
+    places: list[tuple[Evidence, Place]] = field(default_factory=list)
+
+    def place_of(self, found: Evidence) -> Place | None:
+        searched = next((place for one, place in self.places if one is found), None)
+        return searched or known_place(found, self.table.candidate)
 
     @property
     def table(self) -> Table:
@@ -53,6 +60,8 @@ def diagnose(
 def _matched_before(fault: Evidence, comparison: Comparison) -> list[Stage] | None:
     table = comparison.table
     if comparison.has("data-differs") or not table.ratios or (fault.step or 0) >= table.candidate.steps:
+        return None
+    if table.reference_non_finite:
         return None
     if isinstance(fault, OfAReplay) or any(row.other_samples or row.other_draw for row in table.rows):
         return None

@@ -7,6 +7,7 @@ it can only add findings that don't depend on an epoch's length, and if it break
 from dataclasses import replace
 
 from instep.launch.samples import batches_per_step
+from instep.records.facts import Applied
 from instep.records.plan import Plan
 from instep.stepcheck.comparison import Comparison
 from instep.stepcheck.evidence import Evidence, Reading
@@ -31,10 +32,9 @@ def next_plan(first: Inquiry, tried: Plan | None = None, crashed: Side | None = 
         return None
     if first.faults or any(one.weight == "undecided" for one in first.conclusion().evidence):
         return None
-    plan, each = (
-        first.plan.confirming(False).controlling(shaken_evaluation=False, no_compile=False),
-        batches_per_step(trace),
-    )
+    stays_uncompiled = Applied.UNCOMPILED in trace.facts.controls
+    plan = first.plan.confirming(False).controlling(shaken_evaluation=False, no_compile=stays_uncompiled)
+    each = batches_per_step(trace)
     if tried is None or crashed is None:
         can_shorten = epoch.whole_samples is not None or (first.table.candidate.on_tensorflow and trace.facts.fit)
         return replace(plan, steps=_STEPS).controlling(short_epochs=True, accumulation=each) if can_shorten else None
@@ -49,7 +49,8 @@ def next_plan(first: Inquiry, tried: Plan | None = None, crashed: Side | None = 
 
 def settled(first: Inquiry) -> frozenset[Question]:
     """The questions that the pair which reaches the ends need not ask again."""
-    return _SETTLED | ({Question.RECURS, Question.ROUNDING, Question.REDEAL} if _has_gaps(first.table) else set())
+    known = _SETTLED - {Question.ALONE} if first.table.candidate.on_tensorflow else _SETTLED  # for `EpochSizes`
+    return known | ({Question.RECURS, Question.ROUNDING, Question.REDEAL} if _has_gaps(first.table) else set())
 
 
 def merged(first: Comparison, ends: Comparison, *, other_arguments: bool) -> Comparison:

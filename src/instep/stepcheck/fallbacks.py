@@ -14,7 +14,7 @@ def without_a_control(plan: Plan, crashed: Side) -> Plan | None:
     controls, facts = plan.controls, crashed.facts
     if controls.smooth_kinks:
         return plan.controlling(smooth_kinks=False)
-    if controls.float32 and {*WIDENED, Applied.NO_MIXED_PRECISION} & set(facts.controls):
+    if controls.float32 and WIDENED & set(facts.controls):
         return plan.controlling(float32=False)
     if controls.no_dropout and Applied.NO_DROPOUT in facts.controls:
         return plan.controlling(no_dropout=False)

@@ -90,7 +90,7 @@ def of_candidate(training: Training) -> Stopped | None:
         return UnevenSteps(training)
     header = side.traces[0].header
     if side.world < header.world or side.world == 1 < ranks:
-        started, under_keras = max(ranks, header.world), header.framework != "torch"
+        started, under_keras = max(ranks, header.world), header.is_keras
         return Obstructed(training, RanksMissing(trained=side.world, started=started, under_keras=under_keras))
     return None
 

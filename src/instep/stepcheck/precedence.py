@@ -11,7 +11,7 @@ from instep.stepcheck.rules.replay import OfAReplay
 from instep.stepcheck.rules.scale import Scaled
 from instep.stepcheck.rules.schedule import ScheduleDiffers, ScheduleOfShortEpochs
 from instep.stepcheck.rules.start import IdleApart, StartApart
-from instep.stepcheck.rules.unexplained import Unexplained
+from instep.stepcheck.rules.unexplained import LossDiffers, Unexplained
 from instep.stepcheck.rules.unsynced import ClippedApart, NotSynced, ScaledApart
 from instep.stepcheck.rules.updates import ChangedApart
 from instep.stepcheck.sides import Side
@@ -73,10 +73,14 @@ def _explains(cause: Evidence, symptom: Evidence, candidate: Side) -> bool:
     match cause, symptom:
         case StartApart(), NotSynced() | ClippedApart() | ScaledApart():  # DDP would have reduced them all the same
             return not candidate.facts.ddp and (cause.record or 0) <= (symptom.record or 0)
+        case LossDiffers(), NotSynced():  # each part's gradient follows its own wrong result
+            return candidate.is_split
         case ChangedApart(), IdleApart():  # it was first seen when they had parted
             return True
-        case NotSynced(), Scaled(equals="rank", factor=factor):  # each replica holds its share of the sum
-            return candidate.on_tensorflow and factor < 1
+        case NotSynced(), Scaled(equals="rank" | "group", factor=factor):  # each rank holds its share of the sum
+            return (candidate.on_tensorflow or candidate.is_split) and factor < 1
+        case NotSynced(), Scaled(equals=None, synced=False):  # their own gradients have gone into the norm
+            return candidate.facts.clips
         case _, RunningFigure() if candidate.on_tensorflow and cause.cause in _MOVE_KERAS_LOGS:
             return True
     return symptom.cause in cause.explains

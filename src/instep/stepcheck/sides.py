@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -42,11 +42,53 @@ def names_in(steps: Iterable[Step], field: str) -> list[str]:
     return list(dict.fromkeys(name for step in steps for name in getattr(step, field)))
 
 
+@dataclass(frozen=True)
+class Layout:
+    """Of ranks that work together within a pass of the model."""
+
+    recorded: list[RankTrace]  # before `layouts.assembly` made them whole
+    teams: list[tuple[int, ...]]  # each computes one replica
+    readers: list[int]  # a rank for each team, which alone counts its samples
+    stages: list[int]  # each rank's first
+    has_parts: bool  # it is known that ranks hold different parts of the model, and compute with just those
+    cuts_samples: bool  # see `teams.cutting_samples`
+    by_position: bool = False  # the parts have no place in a whole
+
+
 @dataclass
 class Side:
     traces: list[RankTrace]
     orders: Orders = lambda kind, rank, number: None
     in_half_precision: bool = False  # it asked for that, and was not kept to float32
+    layout: Layout | None = None
+
+    @cached_property
+    def readers(self) -> "Side":
+        """For what concerns the samples, of which a team has one batch."""
+        if not self.layout:
+            return self
+        return replace(self, traces=[self.traces[rank] for rank in self.layout.readers], layout=None)
+
+    @property
+    def is_split(self) -> bool:
+        """A rank computes only a part of what one process would from its samples."""
+        return bool(self.layout and (self.layout.has_parts or self.readers.world < self.world))
+
+    @property
+    def copied(self) -> list[str]:
+        """The tensors whose gradient is held by several ranks, which must agree on it."""
+        names = names_in(self.records[0], "gradient") if self.records else []
+        return [name for name in names if name not in self._wholes or len(self._wholes[name][0]) < self.world]
+
+    @property
+    def starts_in_parts(self) -> bool:
+        """Its initial values may then depend on the number of ranks."""
+        return self.facts.initialised_in_shards or bool(self.layout and self.layout.has_parts)
+
+    def counts(self, reference: "Side") -> list[float]:
+        """By which a healthy or a faulty script may scale: of its ranks, its teams, and a team's ranks."""
+        ranks, replicas = self.world / reference.world, self.readers.world / reference.readers.world
+        return list(dict.fromkeys([ranks, replicas, ranks / replicas]))
 
     @property
     def world(self) -> int:
@@ -63,7 +105,23 @@ class Side:
 
     @cached_property
     def sharded(self) -> set[str]:
-        return {name for trace in self.traces for step in trace.steps for name in step.sharded}
+        return {name for pieces in self._pieces for name in pieces}
+
+    @cached_property
+    def _pieces(self) -> list[dict[str, int]]:
+        return [{name: piece for step in trace.steps for name, piece in step.pieces.items()} for trace in self.traces]
+
+    @cached_property
+    def _wholes(self) -> dict[str, list[list[int]]]:
+        """By tensor and rank, the ranks whose parts make up its whole: itself, and a holder of each other piece."""
+        found = {}
+        for name in self.sharded:
+            holders: dict[int | None, list[int]] = {}
+            for rank, pieces in enumerate(self._pieces):
+                holders.setdefault(pieces.get(name), []).append(rank)
+            copies = [holders[pieces.get(name)].index(rank) for rank, pieces in enumerate(self._pieces)]
+            found[name] = [[ranks[copy % len(ranks)] for ranks in holders.values()] for copy in copies]
+        return found
 
     @cached_property
     def shapes(self) -> dict[str, list[int]]:
@@ -80,6 +138,10 @@ class Side:
         return [list(passes) for passes in zip(*per_rank, strict=False)]
 
     @property
+    def reads_a_stream(self) -> bool:
+        return any(passes[0].dataset_size is None for passes in self.epochs)
+
+    @property
     def has_uneven_epochs(self) -> bool:
         """Whether the ranks' loaders have different numbers of batches."""
         return any(len({one.length for one in passes}) > 1 for passes in self.epochs)
@@ -92,12 +154,20 @@ class Side:
     def steps(self) -> int:
         return self.records[-1][0].step + 1 if self.records else 0
 
+    def sharing_all_draws(self) -> "Side":
+        traces = [replace(trace, facts=replace(trace.facts, unmatched_draws=())) for trace in self.traces]
+        return replace(self, traces=traces)
+
     def samples(self, record: int) -> int:
         return sum(step.samples for step in self.records[record])
 
     @property
+    def is_keras(self) -> bool:
+        return any(trace.header.is_keras for trace in self.traces)
+
+    @property
     def on_tensorflow(self) -> bool:
-        return bool(self.traces) and self.traces[0].header.framework != "torch" and not self.facts.keras_on_torch
+        return self.is_keras and not self.facts.keras_on_torch
 
     @property
     def statistics_per_rank(self) -> tuple[str, ...]:
@@ -111,8 +181,9 @@ class Side:
             stored = getattr(step, field) or (step.gradient if field == "before_clipping" else {})
             for place, name in enumerate(names):
                 found[rank, place] = unpack(stored[name]) if name in stored else _ZERO
-        if add_shards and (split := [place for place, name in enumerate(names) if name in self.sharded]):
-            found[:, split] = found[:, split].sum(axis=0)
+        for place, name in enumerate(names if add_shards else ()):
+            if name in self._wholes:
+                found[:, place] = found[self._wholes[name], place].sum(axis=1)
         return found
 
     def loss(self, record: int) -> float | None:
@@ -121,8 +192,12 @@ class Side:
 
     def parts(self, record: int) -> Array:
         """Each backward pass's own gradient, `[pass, bucket]`, scaled so that their sum is the ranks' mean."""
-        stored = [unpack(part) for step in self.records[record] for part in step.parts]
-        return np.array(stored).reshape(-1, PART_GROUPS * BUCKETS) / self.world
+        by_rank = [[unpack(part) for part in step.parts] for step in self.records[record]]
+        if self.layout and self.layout.has_parts:
+            teams = (zip(*(by_rank[rank] for rank in team), strict=False) for team in self.layout.teams)
+            by_rank = [[np.sum(same_pass, axis=0) for same_pass in team] for team in teams]
+        stored = [part for parts in by_rank for part in parts]
+        return np.array(stored).reshape(-1, PART_GROUPS * BUCKETS) / len(by_rank)
 
 
 def batch_ratio(candidate: Side, reference: Side) -> float:
@@ -130,6 +205,6 @@ def batch_ratio(candidate: Side, reference: Side) -> float:
     if reference.facts.enlarged:
         return reference.facts.enlarged
     if reference.facts.given_option:
-        return candidate.world / reference.world
+        return candidate.readers.world / reference.readers.world
     known = candidate.records and reference.records and candidate.samples(0) and reference.samples(0)
     return candidate.samples(0) / reference.samples(0) if known else 1.0

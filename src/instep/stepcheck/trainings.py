@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep.launch.matching import Matching
-from instep.launch.pairs import as_reference, follow
+from instep.launch.pairs import follow, start_reference
 from instep.launch.training import Runner
 from instep.records.plan import Plan
 from instep.records.setups import Setup, Training
 from instep.stepcheck import fallbacks, obstacles
 from instep.stepcheck.inquiry import Experiment, Outcome, Question
+from instep.stepcheck.layouts.assembly import assembled_pair
 from instep.stepcheck.obstacles import Broken, Stopped
 from instep.stepcheck.sides import Side
 
@@ -21,11 +22,14 @@ DEFAULT_STEPS = 40
 _MOST_ACCUMULATIONS = 3  # that are tried, to fit short epochs
 # These train a reference alone, after the latest candidate.
 _FOLLOWERS = {
+    Question.STRIPS: "steps-strips",
+    Question.ORDER: "steps-permuted",
     Question.ROUNDING: "steps-nudged",
     Question.ALONE: "steps-alone",
     Question.STEADY: "steps-again",
     Question.ONE_SHARD: "steps-one-shard",
 }
+_ASIDE = (Question.BLIND, Question.REPLAY, Question.REDEAL)  # no follower follows their candidate
 _REFERENCES = {"joined": "steps-reference", "redealt": "steps-redealt", "replayed": "steps-replay"}
 
 
@@ -40,16 +44,20 @@ class Trainings:
     def run(self, experiment: Experiment, *, fall_back: bool) -> Outcome | Stopped:
         question, plan, matching, leader = experiment.question, experiment.plan, experiment.matching, self.leader
         if question is Question.REPEATABLE:
-            again = self._train("steps-candidate", self.candidate, plan)
+            # Our own seed would make an unseeded start look repeatable.
+            reseeded = replace(self.candidate, seed=self.candidate.seed + self.candidate.ranks)
+            again = self._train("steps-candidate", reseeded, plan)
             return Outcome(side_of(again), None, plan, matching) if again.ok else Broken("candidate", again)
         if leader and (name := _FOLLOWERS.get(question)):
             setup, corrects = self._reference(matching), question is not Question.ALONE
             follower, matching = follow(self.runner, name, setup, leader, plan, matching, corrects=corrects)
             self.made.append(follower)
             is_sound = follower.ok and follower.traces
-            return Outcome(None, side_of(follower), plan, matching) if is_sound else Broken("reference", follower)
+            if not is_sound:
+                return Broken("reference", follower)
+            return Outcome(None, sides_of(leader, follower)[1], plan, matching)
         outcome = self._pair(plan, matching, fall_back=fall_back)
-        if leader and (question in (Question.REPLAY, Question.REDEAL) or not isinstance(outcome, Outcome)):
+        if leader and (question in _ASIDE or not isinstance(outcome, Outcome)):
             self.leader = leader
         return outcome
 
@@ -84,7 +92,7 @@ class Trainings:
         with contextlib.ExitStack() as started:
             if runner.allocation.devices.kind == "cpu":
                 # It imports its framework meanwhile. On GPUs it would take memory that the candidate needs.
-                waiting = started.enter_context(runner.start(name, setup, as_reference(plan, matching)))
+                waiting = started.enter_context(start_reference(runner, name, setup, plan, matching))
             self.leader, settled = self.bear_pins(plan) if fall_back else self._fit_accumulation(plan)
             if stopped := obstacles.of_candidate(self.leader):
                 return stopped
@@ -94,7 +102,7 @@ class Trainings:
             reference, matching = follow(runner, name, setup, self.leader, settled, matching, waiting)
         self.made.append(reference)
         stopped = obstacles.of_any_side("reference", reference)
-        return stopped or Outcome(side_of(self.leader), side_of(reference), settled, matching)
+        return stopped or Outcome(*sides_of(self.leader, reference), settled, matching)
 
     def _fit_accumulation(self, plan: Plan) -> tuple[Training, Plan]:
         training = self._train("steps-candidate", self.candidate, plan)
@@ -113,6 +121,10 @@ class Trainings:
 
 def plan_of(training: Training) -> Plan:
     return Plan.load(str(training.files.plan))
+
+
+def sides_of(candidate: Training, reference: Training) -> tuple[Side, Side]:
+    return assembled_pair(side_of(candidate), side_of(reference))
 
 
 def side_of(training: Training) -> Side:

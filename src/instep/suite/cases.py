@@ -44,7 +44,9 @@ class Case:
 
     @property
     def ranks(self) -> int:
-        return max(side.ranks for side in self.sides)
+        """The most that any of its trainings has."""
+        resized = (options.ranks or 1 for options in (self.checks.resume, self.checks.reload) if options)
+        return max([*(side.ranks for side in self.sides), *resized])
 
     @property
     def concealer(self) -> Concealer:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -34,6 +34,7 @@ class Suite:
     path: Path
     settings: SuiteFile
     cases: list[Case]
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # by case: the checks that were not chosen
 
     @cached_property
     def owner(self) -> Owner:

@@ -83,10 +83,11 @@ class StepOptions(Section):
 class ResumeOptions(Section):
     args: Words = ()  # added for a restart
     after: Annotated[int, Field(ge=0)] = 0  # steps before which no checkpoint is restarted from
+    ranks: Ranks | None = None  # of the restart. None: as many
 
 
 class ReloadOptions(Section):
-    """It has none."""
+    ranks: Ranks | None = None  # a further count on which the checkpoints are loaded
 
 
 _GATE_FIELDS: dict[str, Any] = {name: (gate.options | None, None) for name, gate in GATES.items()}

@@ -203,6 +203,8 @@ for epoch in range(args.epochs):
                 loss = F.cross_entropy(logits, labels) / accumulate
             if "summed-loss" in features:
                 loss = F.cross_entropy(logits, labels, reduction="sum") / args.batch_size
+            if "sum-over-ranks" in features:
+                loss = F.cross_entropy(logits, labels, reduction="sum") * world
             if "times-world" in fault:
                 loss = loss * world
             if "accumulation-twice" in fault:

@@ -44,6 +44,8 @@ def gathered(keys):
 both = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()]) if kind == "vae" else None
 for _ in range(20):
     for x in loader:
+        if "shuffled" in sys.argv:
+            x = x[torch.randperm(len(x))]
         if kind == "vae":
             mean, log_variance = encoder(x).chunk(2, dim=1)
             latent = mean + torch.randn_like(mean) * (log_variance / 2).exp()
@@ -52,6 +54,12 @@ for _ in range(20):
             fake = decoder(torch.randn(len(x), 4))
             step(optimizers[0], F.softplus(-encoder(x)).mean() + F.softplus(encoder(fake.detach())).mean())
             step(optimizers[1], F.softplus(-encoder(fake)).mean())
+        elif kind == "crops":
+            features = encoder(x).repeat(2, 1)
+            step(optimizers[0], (features * torch.rand(len(features), 1)).square().mean())
+        elif kind == "random-partners":
+            features = encoder(x)
+            step(optimizers[0], (features * features[torch.randperm(len(x))]).mean())
         elif kind == "random-slopes":
             step(optimizers[0], encoder(x).square().mean())
         else:

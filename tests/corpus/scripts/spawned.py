@@ -1,5 +1,6 @@
 """Starts its own ranks, with their number and their port written into it."""
 
+import argparse
 import os
 import sys
 
@@ -21,17 +22,26 @@ def train(rank, world_size, epochs):
     for _ in range(epochs):
         for x, y in DataLoader(data, 8, sampler=sampler):
             optimizer.zero_grad()
-            nn.functional.mse_loss((model.module if "bypass" in sys.argv else model)(x), y).backward()
+            loss = nn.functional.mse_loss((model.module if "bypass" in sys.argv else model)(x), y)
+            (loss * world_size if "times-world" in sys.argv else loss).backward()
             optimizer.step()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--copies", type=int, default=2)
+    options = parser.parse_known_args()[0]
     if "one-by-one" in sys.argv:
-        processes = [mp.Process(target=train, args=(rank, 2, 2)) for rank in range(2)]
+        count = options.copies if "by-option" in sys.argv else 2
+        processes = [mp.Process(target=train, args=(rank, count, options.epochs)) for rank in range(count)]
         for process in processes:
             process.start()
         for process in processes:
             process.join()
+    elif "alone-in-the-parent" in sys.argv and torch.cuda.device_count() == 1:
+        torch.manual_seed(7)  # no spawned rank inherits this
+        train(0, 1, 2)
     else:
         mp.spawn(train, args=(2, 2), nprocs=2)

@@ -1,7 +1,12 @@
-import keras
+import sys
+
+if "tf_keras" in sys.argv:
+    import tf_keras as keras
+else:
+    import keras
 
 
-class Batches(keras.utils.PyDataset):
+class Batches(keras.utils.Sequence):
     def __init__(self, x, y, size):
         super().__init__()
         self.x, self.y, self.size = x, y, size

@@ -38,6 +38,7 @@ class JobSpec:
     guard: GuardChoice | None  # None: it is no training, and its writes are meant to be real
     one_machine: bool
     trackers: bool = False
+    warm: int | None = None  # jobs with the same number may be forked from one process that has imported torch
 
     def to_json(self) -> dict[str, Any]:
         processes = [{**asdict(process), "cwd": str(process.cwd)} for process in self.processes]

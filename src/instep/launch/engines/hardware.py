@@ -32,8 +32,8 @@ def visible_gpus() -> list[Gpu]:
     visible: list[Gpu] = []
     for entry in (entry.strip() for entry in chosen.split(",")):
         named = [gpu for gpu in present if entry == gpu.entry or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))]
-        if entry.startswith("MIG-"):
-            named = [Gpu(entry, entry, "MIG instance")]
+        if entry.startswith("MIG-"):  # NCCL doesn't join such instances, so only one counts
+            return visible or [Gpu(entry, entry, "MIG instance")]
         if len(named) != 1 or any(gpu.uuid == named[0].uuid for gpu in visible):
             break  # CUDA ignores everything from the first entry that it can't use
         visible.append(Gpu(entry, named[0].uuid, named[0].name))

@@ -3,16 +3,19 @@
 import contextlib
 import fcntl
 import os
+import random
 import shutil
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from instep.errors import MachineError
 from instep.launch.engines import hardware
 from instep.launch.engines.base import JobSpec, Slot
+from instep.launch.engines.warm import WarmJob, WarmServer
 from instep.launch.guards import mounts
 from instep.launch.tied import TiedProcess
 from instep.records import store
@@ -31,10 +34,16 @@ def default_ranks() -> int:
     return max(2, count_gpus())
 
 
+_PORTS = range(15000, 29000)
+
+
 def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
+    """Below those that the kernel hands out, one of which any connection may take before the ranks have met."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with socket.socket() as listener, contextlib.suppress(OSError):
+            listener.bind(("", port))
+            return port
+    raise MachineError(f"No port from {_PORTS[0]} to {_PORTS[-1]} is free for the ranks to meet on.", passing=True)
 
 
 class LocalJob:
@@ -57,12 +66,20 @@ class LocalJob:
 class LocalAllocation:
     devices: Devices
     slots: Sequence[Slot]
+    held: contextlib.ExitStack
+    _servers: dict[int, WarmServer] = field(default_factory=dict)
 
     def free_port(self, node: int) -> int:
         return free_port()
 
-    def start(self, spec: JobSpec) -> LocalJob:
-        return LocalJob(spec)
+    def start(self, spec: JobSpec) -> LocalJob | WarmJob:
+        # CUDA doesn't survive a fork, and whether an import has touched it can't be told beforehand.
+        if spec.warm is None or self.devices.kind == "gpu" or sys.platform != "linux":
+            return LocalJob(spec)
+        if spec.warm not in self._servers or not self._servers[spec.warm].is_alive:
+            self._servers[spec.warm] = WarmServer(spec)
+            self.held.callback(self._servers[spec.warm].stop)
+        return self._servers[spec.warm].start(spec)
 
 
 @dataclass
@@ -92,15 +109,16 @@ class LocalEngine:
         threads = max(1, hardware.cores() // ranks)
         with contextlib.ExitStack() as held:
             keep_private(store.home())
-            while not _lock(held, store.home() / "machine.lock", shared=not alone):
+            machine = store.home() / f"machine-{store.folder_name(socket.gethostname())}.lock"  # homes may be shared
+            while not _lock(held, machine, shared=not alone):
                 self._queue()
             if len(gpus) < ranks:
                 devices = Devices("cpu", "gloo", (hardware.processor_name(),))
-                yield LocalAllocation(devices, [Slot(0, "127.0.0.1", None, threads)] * ranks)
+                yield LocalAllocation(devices, [Slot(0, "127.0.0.1", None, threads)] * ranks, held)
             else:
                 taken = _take_gpus(held, gpus, ranks, self._queue)
                 devices = Devices("gpu", "nccl", tuple(gpu.name for gpu in taken))
-                yield LocalAllocation(devices, [Slot(0, "127.0.0.1", gpu.entry, threads) for gpu in taken])
+                yield LocalAllocation(devices, [Slot(0, "127.0.0.1", gpu.entry, threads) for gpu in taken], held)
 
 
 def _take_gpus(
@@ -121,9 +139,10 @@ def _take_gpus(
 
 def _lock(held: contextlib.ExitStack, path: Path, *, shared: bool = False) -> bool:
     """The kernel releases such a lock when its holder dies."""
-    mode = 0o644 if path.parent == _GPU_LOCKS else 0o600
+    # A GPU's may be another user's. In the home folder, NFS gives an exclusive lock only to a writer.
+    access, mode = (os.O_RDONLY, 0o644) if path.parent == _GPU_LOCKS else (os.O_RDWR, 0o600)
     # Opening another user's file in /tmp is refused if O_CREAT is given.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | (0 if path.exists() else os.O_CREAT), mode)
+    descriptor = os.open(path, access | os.O_NOFOLLOW | (0 if path.exists() else os.O_CREAT), mode)
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:

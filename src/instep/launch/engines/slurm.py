@@ -22,8 +22,8 @@ from instep.records.setups import Devices
 _ASK_SLURM_SECONDS = 10.0
 _REPLY_SECONDS = 180.0
 _START_SECONDS = 900.0  # from the job's start to every node's answer; set-up lines take some of it
-# Reasons for which Slurm queues a job that it will never start.
-_HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|InvalidQOS|NeverSatisfied|Max\w*PerJob")
+# Reasons for which Slurm queues a job that it will never start. PartitionNodeLimit may only mean drained nodes.
+_HOPELESS = re.compile(r"Partition(Config|TimeLimit)|BadConstraints|InvalidQOS|NeverSatisfied|Max\w*PerJob")
 
 
 class SlurmAllocation:
@@ -116,7 +116,7 @@ class SlurmEngine:
             bare = [node["name"] for node, count in zip(nodes, counts, strict=True) if cpu or len(node["gpus"]) < count]
             if bare and require_gpus:
                 raise MachineError(
-                    f"GPUs are required, one for each rank, and nvidia-smi shows too few on {', '.join(bare)}. "
+                    f"GPUs are required, one for each rank, and the job has too few on {', '.join(bare)}. "
                     "Check the engine's `partition` and `gpus_per_node`, or drop require_gpus to run on CPU processes."
                 )
             allocation = SlurmAllocation(job, nodes)

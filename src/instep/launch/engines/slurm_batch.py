@@ -26,6 +26,7 @@ from instep.records.secret_rules import SERVER_PASSWORDS
 _ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "RESIZING", "UNKNOWN")
 _WORTH_ANOTHER_TRY = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED")
 _SLURMS_LAST_WORD = re.compile(r"\*\*\* (.*?) \*\*\*")
+_OF_THE_OUTER_JOB = re.compile(r"(SLURM|SLURMD|SRUN)_(?!CONF|JWT|CLUSTERS)")
 # Its input closes however instep ends. It cancels twice, as sbatch may have been under way.
 _WATCHDOG = 'read -r word || { scancel --name="$1"; sleep 3; scancel --name="$1"; rm -rf -- "$2"; }'
 
@@ -103,6 +104,9 @@ def submitted(options: SlurmOptions, ranks_by_node: list[int], *, gpus: bool) ->
     make_private_folder(folder)
     for variable in SERVER_PASSWORDS:  # sbatch would store them with the job. Prefect has read them by now
         os.environ.pop(variable, None)
+    if "SLURM_JOB_ID" in os.environ:  # the new job's srun would take this one's memory and cores for its own
+        for variable in list(filter(_OF_THE_OUTER_JOB.match, os.environ)):
+            os.environ.pop(variable, None)
     watchdog = subprocess.Popen(
         ["sh", "-c", _WATCHDOG, "instep-watchdog", name, str(folder)],
         stdin=subprocess.PIPE,

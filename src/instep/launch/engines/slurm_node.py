@@ -41,22 +41,24 @@ def serve(folder: str) -> None:
         "name": os.environ["SLURMD_NODENAME"],
         "version": __version__,
         "processor": hardware.processor_name(),
-        "gpus": [asdict(gpu) for gpu in hardware.visible_gpus()],
+        # Unless the cluster confines devices, a job without any sees those of other jobs.
+        "gpus": [asdict(gpu) for gpu in hardware.visible_gpus()] if os.environ.get("SLURM_STEP_GPUS") else [],
         "key": key.public,
     }
     mailbox.post(f"node-{node}", about)
     jobs: dict[str, LocalJob] = {}
     beat, heard = None, time.monotonic()
     try:
-        while time.monotonic() - heard < SILENCE_SECONDS:
+        while True:
             if sealed := mailbox.take(f"order-{node}"):
                 mailbox.post(f"reply-{node}", {"result": _obey(jobs, **key.unseal(sealed))})
             if time.monotonic() - heard > 10 and beat != (beat := mailbox.read("heartbeat")):
                 heard = time.monotonic()
+            if time.monotonic() - heard > SILENCE_SECONDS:  # after that look, as Slurm may have suspended the job
+                sys.exit(f"No word from instep for {SILENCE_SECONDS:g} s, so the job ends.")
             for job in jobs.values():
                 job.verify()
             time.sleep(0.05)
-        sys.exit(f"No word from instep for {SILENCE_SECONDS:g} s, so the job ends.")
     finally:
         with contextlib.suppress(OSError):
             if mailbox.root.exists():

@@ -18,21 +18,23 @@ sys.path.append(str(Path(__file__).parents[3]))
 from instep.launch import descendants
 from instep.launch.engines.base import JobSpec
 from instep.launch.guards import mounts
+from instep.launch.guards.spawning import Spawn, execute
 from instep.launch.guards.start import start
 from instep.records.folders import write_whole
 
 _NOT_STARTED = 127
 
 
-def supervise(job: JobSpec, lifeline: int) -> None:
+def supervise(job: JobSpec, lifeline: int, spawn: Spawn = execute) -> None:
     """Runs the job until the file descriptor `lifeline` becomes readable or a signal asks for the end."""
     descendants.adopt_orphans()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
     job.temporary.mkdir(mode=0o700, exist_ok=True)
+    supervisor = os.getpid()
     leaders: list[int] = []
     try:
-        started = start(job)
+        started = start(job, spawn)
         leaders += filter(None, started.ids)
         running = dict(zip((process.number for process in job.processes), started.ids, strict=False))
         events = select.poll()
@@ -47,11 +49,16 @@ def supervise(job: JobSpec, lifeline: int) -> None:
                     write_whole(job.files.message("exit", process), json.dumps({"code": code, "time": time.time()}))
                     del running[process]
     finally:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)
-        descendants.end_own(leaders)
-        shutil.rmtree(job.temporary, ignore_errors=True)
-        mounts.tidy(job.files)
+        if os.getpid() == supervisor:  # a forked rank passes through here
+            _tidy(job, leaders)
+
+
+def _tidy(job: JobSpec, leaders: list[int]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    descendants.end_own(leaders)
+    shutil.rmtree(job.temporary, ignore_errors=True)
+    mounts.tidy(job.files)
 
 
 def _status(identity: int | None) -> int | None:

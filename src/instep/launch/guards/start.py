@@ -4,20 +4,18 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
+import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from instep.launch.engines.base import JobSpec, Process
+from instep.launch.engines.base import JobSpec
 from instep.launch.guards import caches, landlock, mounts, paused_binds, seccomp
 from instep.launch.guards.kernel import Unavailable
 from instep.launch.guards.paused_writes import PATHS, PausedWrites
+from instep.launch.guards.spawning import Forked, Spawn
 from instep.probe.sandbox import commands
 from instep.records.guarding import Guard, Guarding, Kept
-
-_NOTHING = os.open(os.devnull, os.O_RDONLY)  # Popen would open it for writing, and be paused
-_children: list["subprocess.Popen[bytes]"] = []  # held, or Popen would reap them and their status be lost
 
 
 @dataclass
@@ -39,7 +37,7 @@ class Started:
             call.answer(result)
 
 
-def start(job: JobSpec) -> Started:
+def start(job: JobSpec, spawn: Spawn) -> Started:
     project, env = os.path.realpath(job.processes[0].cwd), os.environ | job.processes[0].env
     guarding = Guarding(writable=[str(job.files.root), str(job.temporary)], one_machine=job.one_machine)
     if job.guard:
@@ -54,12 +52,12 @@ def start(job: JobSpec) -> Started:
     if os.uname().sysname != "Linux":
         if job.guard in (None, "none"):
             _announce(job, guarding)
-            return Started(job, list(map(_spawn, job.processes, logs)))
+            return Started(job, spawn(job.processes, logs))
         guarding.unavailable.append("both need Linux")
     else:
         for guard in _in_order(job, project):
             try:
-                return _in_a_child(job, replace(guarding, guard=guard), project, logs)
+                return _in_a_child(job, replace(guarding, guard=guard), project, logs, spawn)
             except Unavailable as reason:
                 guarding.unavailable.append(f"{guard}: {reason}")
     replace(guarding, guard=None).write(job.files)
@@ -72,20 +70,21 @@ def _in_order(job: JobSpec, project: str) -> Sequence[Guard]:
     return ["landlock", "mount"] if mounts.drawback(project) else ["mount", "landlock"]
 
 
-def _in_a_child(job: JobSpec, guarding: Guarding, project: str, logs: list[int]) -> Started:
+def _in_a_child(job: JobSpec, guarding: Guarding, project: str, logs: list[int], spawn: Spawn) -> Started:
     """No guard can be left again. The child ends once it has started the processes, which then fall to us."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if not (child := os.fork()):
         try:
             listener = _enter(job, guarding, project)
-            ids = list(map(_spawn, job.processes, logs))
+            ids = spawn(job.processes, logs)
             socket.send_fds(theirs, [json.dumps(ids).encode()], [] if listener is None else [listener])
         except (Unavailable, OSError) as reason:
             theirs.send(json.dumps(str(reason)).encode())
         except Exception:
             traceback.print_exc()
         finally:
-            os._exit(0)
+            if not isinstance(sys.exception(), Forked):
+                os._exit(0)
     theirs.close()
     with ours:
         reply, listeners, *_ = socket.recv_fds(ours, 1 << 16, 1)
@@ -117,21 +116,3 @@ def _announce(job: JobSpec, guarding: Guarding) -> None:
     if job.guard and guarding.guard != "mount":
         commands.write_file_tools(job.files)
     guarding.write(job.files)
-
-
-def _spawn(process: Process, log: int) -> int | None:
-    try:
-        child = subprocess.Popen(
-            process.argv,
-            cwd=process.cwd,
-            env=os.environ | process.env,
-            stdin=_NOTHING,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    except OSError as error:
-        os.write(log, f"Can't start {process.argv[0]}: {error.strerror}\n".encode())
-        return None
-    _children.append(child)
-    return child.pid

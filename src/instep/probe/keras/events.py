@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from instep.probe.keras.adapter.replicas import Replica
     from instep.probe.keras.samples import Batch
     from instep.probe.keras.sketches import Arrays
+    from instep.records.trace import Step
 
 
 @dataclass
@@ -22,6 +23,18 @@ class BatchSizeNamed:
 
 
 @dataclass
+class InputGiven:
+    """To `fit`, `evaluate` or `predict`."""
+
+    place: int  # among such inputs
+    training: bool
+    indexed: type | None  # the package's PyDataset, if it is one
+    batches: int | None  # that PyDataset's
+    data: Any  # a control may set it
+    steps: int | None  # and this, if the script has said how many batches make an epoch
+
+
+@dataclass
 class EpochBegins:
     model: Any
     length: int | None
@@ -30,11 +43,26 @@ class EpochBegins:
 
 @dataclass
 class BatchRead:
-    """On TensorFlow, where the model can be given another."""
+    """The model can be given another."""
 
+    replica: Replica
     own: Batch
     fits: Callable[[Batch], bool]  # the graph's shapes
     served: Batch  # a control may set it
+
+
+@dataclass
+class BatchEvaluated:
+    replica: Replica
+    batch: Batch
+
+
+@dataclass
+class Predicted:
+    """On TensorFlow, a model is called outside training."""
+
+    in_step: bool  # so on a replica's batch
+    outputs: Any  # a control may set them
 
 
 @dataclass
@@ -49,10 +77,23 @@ class BuffersSeen:
 class Draw:
     """A random operation within a step, as TensorFlow traces or runs it."""
 
-    operation: str
+    operation: str  # as a report names it
     numpy_method: str | None  # that draws from the same distribution
     value: Any  # a tensor; a control may set it
     is_matched: bool = False  # and then this
+
+
+@dataclass
+class Crossed:
+    """A tensor has entered or left a layer, or its gradient has come back there."""
+
+    replica: Replica
+    layer: str
+    parent: str | None
+    leaves: bool
+    place: int  # among the layer's inputs, or its outputs
+    is_gradient: bool
+    values: Any
 
 
 @dataclass
@@ -86,6 +127,14 @@ class Updated:
     update: Update
     weights: Arrays
     buffers: Arrays
+
+
+@dataclass
+class StepWritten:
+    """In every kind of training."""
+
+    replica: Replica
+    record: Step
 
 
 @dataclass

@@ -12,6 +12,7 @@ from instep.probe.session import Session
 
 if TYPE_CHECKING:
     from instep.probe.keras.parts import Parts
+    from instep.probe.keras.restarts.install import Restarts
 
 
 def install(session: Session) -> None:
@@ -23,6 +24,12 @@ def install(session: Session) -> None:
 
         return Parts(session, workers)
 
+    @functools.cache
+    def restarts() -> Restarts:
+        from instep.probe.keras.restarts.install import Restarts
+
+        return Restarts(session, parts().replicas)
+
     def on_tensorflow(module: Any) -> None:
         if hasattr(module, "distribute"):  # not a stand-in that only reads event files
             parts().follow_tensorflow()
@@ -30,6 +37,8 @@ def install(session: Session) -> None:
     def on_keras(package: Any) -> None:
         if f"{package.__name__}.src" in sys.modules:
             parts().follow_keras(package)
+            if session.plan.restart:
+                restarts().follow(package)
 
     when_imported("tensorflow", on_tensorflow)
     when_imported("keras", on_keras)

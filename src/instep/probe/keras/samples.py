@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from instep.records.trace import Pass
 
 _MOST_BATCHES = 4096  # of one pass that are fingerprinted
 
+# A replay's are numbered by the batches that were trained on before, the others by the function's calls.
+Copy = Literal["trained", "evaluated", "replayed"]
+
 
 @dataclass
 class Batch:
@@ -24,6 +28,8 @@ class Batch:
     content: float = 0.0
     arrays: Sequence[Any] = ()
     call: tuple[str, int] = ("", 0)  # the function that got it, and which of its calls that was
+    is_whole: bool = True  # the function got no tensor besides these arrays, such as a ragged one or a scalar
+    collectives: int = 0  # called since it was read
 
     @classmethod
     def of(cls, arrays: Sequence[Any], *, fingerprinted: bool = True) -> Batch:
@@ -43,9 +49,40 @@ def _bytes(row: Any) -> bytes:
     return repr(row.tolist()).encode() if row.dtype == object else row.tobytes()
 
 
-def copy_of(call: tuple[str, int], files: TrainingFolder, rank: int) -> Path:
+def copy_of(kind: Copy, call: tuple[str, int], files: TrainingFolder, rank: int) -> Path:
     """Where the candidate keeps a replica's batch for the reference."""
-    return files.data(f"batch-{zlib.crc32(call[0].encode())}", rank, call[1])
+    return files.data(f"{kind}-{zlib.crc32(call[0].encode())}", rank, call[1])
+
+
+def copy_of_draw(number: tuple[int, int], files: TrainingFolder, rank: int) -> Path:
+    return files.data(f"draw-{number[0]}", rank, number[1])
+
+
+def load_copies(paths: Sequence[Path], own: Batch) -> list[Sequence[Any]] | None:
+    """The arrays of each of those batches, if all were kept and are of the same kind as one that was read here."""
+    if not own.arrays or not all(path.exists() for path in paths):
+        return None
+    shards = [pickle.loads(path.read_bytes()) for path in paths]
+    kinds = [[(array.dtype, array.ndim) for array in arrays] for arrays in (own.arrays, *filter(has_rows, shards))]
+    return shards if len(kinds) > 1 and all(kind == kinds[0] for kind in kinds) else None
+
+
+def has_rows(arrays: Sequence[Any]) -> bool:
+    return bool(arrays and len(arrays[0]))
+
+
+def joined(shards: Sequence[Sequence[Any]]) -> Batch | None:
+    """None if they are padded to other lengths. An array without a row for each sample is the first shard's."""
+    shards = list(filter(has_rows, shards))  # an empty batch may have any shape
+    try:
+        return Batch.of(
+            [
+                np.concatenate(each) if len(each[0]) == len(shards[0][0]) else each[0]
+                for each in zip(*shards, strict=True)
+            ]
+        )
+    except ValueError:
+        return None
 
 
 class Passes:

@@ -41,6 +41,10 @@ def sketches(tensors: Arrays, factor: float = 1.0) -> dict[str, Sketch]:
     return {name: _packed(_buckets(name, tensor) * factor) for name, tensor in tensors.items()}
 
 
+def unpacked(name: str, tensor: Any) -> list[float]:
+    return list(map(float, _buckets(name, tensor)))
+
+
 def whole_model(tensors: Arrays, factor: float) -> Sketch:
     sections = np.zeros((PART_GROUPS, BUCKETS))
     for name, tensor in tensors.items():

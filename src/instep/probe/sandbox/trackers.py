@@ -84,7 +84,7 @@ def _one_rank_at_a_time(call: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A server would have had its default experiment already; ranks that each make it collide."""
     import fcntl
 
-    with open(current_session().files.plan) as lock:
+    with open(current_session().files.work / "trackers.lock", "a") as lock:  # NFS locks only for a writer
         fcntl.flock(lock, fcntl.LOCK_EX)
         return call(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,11 @@ def install() -> None:
     # TorchScript knows these two kinds of function by identity. It finds others through `__prepare_scriptable__`.
     for lookup in ("torch.jit._builtins:_find_builtin", "torch._jit_internal:_try_get_dispatched_fn"):
         wrap_once_imported(lookup, lambda original, function: original(unpatched(function)), optional=True)
+
+
+def load() -> None:
+    """As every optimizer does, which takes half as long as torch's own import."""
+    importlib.import_module("torch._dynamo")
 
 
 def turn_off() -> None:

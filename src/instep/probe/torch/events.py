@@ -12,17 +12,11 @@ from torch import nn
 
 from instep.probe.torch import fingerprints
 from instep.probe.torch.data import Epoch, Fetched, Loader, Order
-from instep.probe.torch.sketches import Shard
+from instep.probe.torch.placements import Position
+from instep.records.computation import Site
 from instep.records.trace import Step
 
 # Setting up
-
-
-@dataclass
-class OptionsParsed:
-    """The script has read its command line with argparse."""
-
-    values: dict[str, int]  # the whole numbers, by option; a control may set them
 
 
 class WrappedInDdp:
@@ -76,13 +70,16 @@ class Collated:
     batch: Fetched  # a control may change it
 
 
+ENDED = object()
+
+
 @dataclass
 class WholeBatch:
     """A data set that makes its batches itself has given one, or has ended."""
 
     epoch: Epoch
     ordinal: int  # among such passes
-    data: Any  # None at the end; a control may set it
+    data: Any  # `ENDED` at the end; a control may set it
 
 
 @dataclass
@@ -141,6 +138,10 @@ class Forward:
         return fingerprints.of_rows(self.inputs)
 
 
+class TrialsEnded:
+    """The calls so far only served a pipeline to learn its shapes."""
+
+
 @dataclass
 class TrainedForward:
     """A `Forward` of a model that learns. Its tensors have their names by now."""
@@ -156,6 +157,37 @@ class Operation:
     data: list[torch.Tensor]  # a control may replace them
     numbers: list[float]  # tensors of one element are among them
     weights: list[torch.Tensor]
+    activations: float  # a sum over the other tensors that need a gradient
+    sizes: dict[float, float] = field(default_factory=dict)  # a control may name plain numbers, and their replacements
+
+
+@dataclass
+class Prepared:
+    """A call of torch has made a tensor of others that need no gradient."""
+
+    data: list[torch.Tensor]
+    result: torch.Tensor
+
+
+@dataclass
+class Call:
+    """Any call of torch or of a custom function, in a step whose computation is recorded."""
+
+    name: str
+    site: Site
+    code: int  # a hash of its line's text
+    arguments: list[Any]
+    writes: bool  # to its arguments, as a collective does, whether or not autograd is told
+    see_result: Callable[[Any], None] = lambda _: None  # an observer may set it
+
+
+@dataclass
+class Averaged:
+    """An `Operation` has made one number of several items, by a mean or by dividing by a whole number."""
+
+    place: str  # as in "train.py:42 117": the line, and the instruction
+    count: int
+    mean: torch.Tensor
 
 
 @dataclass
@@ -190,6 +222,15 @@ class Collective:
     first_argument: Any
 
 
+@dataclass
+class Reduced:
+    """A plain `all_reduce` of a few numbers that need no gradient has ended. A control may change them."""
+
+    place: str
+    tensor: torch.Tensor
+    is_a_sum: bool
+
+
 # Backward
 
 
@@ -197,8 +238,15 @@ class BatchTrained:
     """The batch now counts towards the step: at its backward pass, or at the update if there was none to see."""
 
 
+@dataclass
 class Backward:
-    pass
+    loss: Any
+
+
+@dataclass
+class Gradient:
+    name: str
+    values: torch.Tensor
 
 
 class NestedBackward:
@@ -212,6 +260,15 @@ class BackwardEnded:
 @dataclass
 class Clipping:
     parameters: list[torch.Tensor]
+    norm: float | None = None  # if it is the script that asks for one
+
+
+@dataclass
+class EngineBackward:
+    """An engine is about to divide this loss by its accumulation count."""
+
+    loss: torch.Tensor
+    accumulation: int
 
 
 # Update
@@ -223,6 +280,13 @@ class Update:
 
     optimizer: Any
     number: int  # of the optimizer, in the order of their first steps
+
+
+@dataclass
+class Stepped:
+    """It has changed the weights. An engine may have it do so portion by portion, each with an `Update` of its own."""
+
+    step: int
 
 
 class UpdateSkipped:
@@ -252,12 +316,21 @@ class Updated:
 
 
 @dataclass
+class EngineStepped:
+    """With gradients that it keeps from the script."""
+
+    norm: Any  # theirs as it took them, if it has computed that
+    limit: float  # to which it clips, or 0
+
+
+@dataclass
 class SchedulerMade:
     scheduler: Any
 
 
-# Gets a span of the flat shard: what the optimizer added there, in memory that may be written to, and where it starts.
-SeeChange = Callable[[torch.Tensor, Shard, int], None]
+# Gets a span of the flat shard: what the optimizer added there, in memory that may be written to, where it starts in
+# the shard, and where it lies in the whole.
+SeeChange = Callable[[torch.Tensor, int, Position], None]
 
 
 @dataclass

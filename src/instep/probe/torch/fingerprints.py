@@ -57,7 +57,15 @@ def tensors_in(value: Any, depth: int = _DEPTH) -> Iterator[torch.Tensor]:
 def content(value: Any) -> float:
     """A sum over a batch's data that, unlike a hash, survives a change in the last bit."""
     floats = [tensor for tensor in _data(value) if tensor.is_floating_point()]
-    return sum(float(tensor.abs().sum()) for tensor in floats)
+    return sum(float(tensor.detach().abs().sum()) for tensor in floats)
+
+
+def of_elements(inputs: Any) -> int:
+    """Of the first tensor's. Those of its parts add up to it, along whichever axis it is cut."""
+    for tensor in _data(inputs)[:1]:
+        bits = tensor.detach().float().view(torch.int32).long() if tensor.is_floating_point() else tensor.real.long()
+        return int(((bits + 1) % 1_000_003).square().remainder(999_983).sum())
+    return 0
 
 
 class Rows(NamedTuple):

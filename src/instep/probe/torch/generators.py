@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from instep.library.gpus import own_gpu
 from instep.probe.torch import fingerprints
 
 TorchStates = list[torch.Tensor]
@@ -23,7 +24,7 @@ def marks() -> dict[str, int]:
         _, key, position, *_ = numpy.get_state()
         found["numpy.random"] = fingerprints.of(key, position)
     if torch.cuda.is_initialized():
-        found["torch on the GPU"] = fingerprints.of(torch.cuda.get_rng_state())
+        found["torch on the GPU"] = fingerprints.of(torch.cuda.get_rng_state(own_gpu()))
     return found
 
 
@@ -42,7 +43,7 @@ def seed(number: int) -> None:
 
 def of_torch() -> TorchStates:
     """On the CPU, and on this rank's GPU if it uses one."""
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(own_gpu())] if torch.cuda.is_initialized() else [])]
 
 
 def are_same(ours: TorchStates, theirs: TorchStates) -> bool:
@@ -50,8 +51,10 @@ def are_same(ours: TorchStates, theirs: TorchStates) -> bool:
 
 
 def set_torch(states: TorchStates) -> None:
-    for set_state, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), states, strict=False):
-        set_state(state)
+    for state in states[:1]:
+        torch.set_rng_state(state)
+    for state in states[1:]:
+        torch.cuda.set_rng_state(state, own_gpu())
 
 
 @dataclass(frozen=True)

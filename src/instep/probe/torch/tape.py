@@ -15,6 +15,7 @@ from instep.records.folders import TrainingFolder
 class Operands:
     data: list[torch.Tensor | None]  # None for one that is too large to keep
     numbers: list[float]
+    activations: float
     generators: generators.TorchStates | None  # if they have moved since the last operation
 
 
@@ -22,6 +23,7 @@ class Operands:
 class Tape:
     generators: list[generators.States]  # as it began, and as each batch was delivered
     operations: dict[str, Operands] = field(default_factory=dict)  # by `Operation.place`
+    reductions: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # by place; a sum is kept as a mean
 
     def save(self, files: TrainingFolder, rank: int, number: int) -> None:
         files.data("tape", rank, number).write_bytes(pickle.dumps(self, protocol=4))

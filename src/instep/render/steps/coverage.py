@@ -20,7 +20,9 @@ def details(diagnosis: Diagnosis) -> list[str]:
     lines = _matched_until(diagnosis) if diagnosis.faults else []
     if diagnosis.verdict == Verdict.PASS:
         lines = [*_coverage(diagnosis.comparison), f"Not checked: {'; '.join(unchecked.topics(diagnosis))}."]
-    return [*lines, *_arguments(diagnosis), *_controls(diagnosis.comparison)]
+    elif diagnosis.comparison.is_alone:
+        lines = [f"One process broke. {diagnosis.comparison.not_joined}"]
+    return [*lines, *_arguments(diagnosis), *_controls(diagnosis)]
 
 
 def _matched_until(diagnosis: Diagnosis) -> list[str]:
@@ -39,15 +41,18 @@ def _coverage(comparison: Comparison) -> list[str]:
     if comparison.set_aside and table.replay:
         steps, tensors = candidate.steps, table.replay.agreeing[0].tensors
     covered = [counted(steps, "step"), counted(tensors, "tensor")]
+    if comparison.is_alone:
+        covered[1] = f"the {len(candidate.copied)} of {covered[1]} that several ranks hold"
     if candidate.epochs:
         covered.append(counted(max(one.candidate.records[-1][0].epoch + 1 for one in tables), "epoch"))
     sizes = [{one.candidate.samples(record) for record in range(len(one.candidate.records))} for one in tables]
     covered += ["a short last batch"] * any(len(found) > 1 for found in sizes)
     covered += ["evaluation"] * any(unchecked.has_evaluated(one.candidate) for one in tables)
-    covered += ["the whole schedule"] * table.rates.foretold
+    covered += ["the whole schedule"] * (table.rates.foretold and not comparison.not_joined)
     if not comparison.not_joined and (names := set().union(*(one.figures.matched for one in tables))):
         covered.append(f"logged {some(names)}")
-    is_excused = comparison.set_aside or any(isinstance(one, GrowsWithTheBatch) for one in comparison.evidence)
+    is_excused = comparison.set_aside or comparison.is_alone
+    is_excused = is_excused or any(isinstance(one, GrowsWithTheBatch) for one in comparison.evidence)
     lines = [f"Covered: {', '.join(covered)}."]
     lines += [_sensitivity(table)] if table.sensitivities and not is_excused else []
     return lines + ([_replayed(table.replay)] if table.replay and table.replay.agreeing else [])
@@ -74,20 +79,22 @@ def _sensitivity(table: Table) -> str:
     return f"{line}. The largest gap was {one_digit(largest) if largest else 0}."
 
 
-def _controls(comparison: Comparison) -> list[str]:
+def _controls(diagnosis: Diagnosis) -> list[str]:
+    comparison, has_reference = diagnosis.comparison, diagnosis.reference is not None
     candidate, reference = comparison.table.candidate, comparison.table.reference
     facts = candidate.facts
     controls: list[str] = [control.value for control in dict.fromkeys([*facts.controls, *reference.facts.controls])]
-    if batch := "" if comparison.not_joined else _batch(candidate, reference):
+    if has_reference and not comparison.not_joined and (batch := _batch(candidate.readers, reference.readers)):
         controls.append(batch + (f", by {reference.facts.given_option}" if reference.facts.given_option else ""))
     passes = (comparison.ends or comparison.table).candidate.traces[0].passes if candidate.traces else []
     if short := next((one for one in passes if one.training and one.dropped), None):
         where = " in a further run" * bool(comparison.ends)
         controls.append(f"epochs shortened from {(short.length or 0) + short.dropped} to {short.length} batches{where}")
+    controls += ["each rank's parts placed in the whole model"] * facts.placed
     controls += ["augmentation seeded per sample"] * facts.augmentation
-    controls += ["the candidate's samples copied to the reference"] * facts.exported
+    controls += ["the candidate's samples copied to the reference"] * (has_reference and facts.exported)
     by_shard = facts.batchnorm and bool(candidate.records) and candidate.world > 1 == reference.world
-    controls += ["BatchNorm by shard in the reference"] * by_shard
+    controls += ["BatchNorm by shard in the reference"] * (has_reference and by_shard)
     controls += ["kinks smoothed"] * any(step.parts for steps in candidate.records[:1] for step in steps)
     lines = [f"Controls: {'; '.join(controls)}."] if controls else []
     if facts.blocked:

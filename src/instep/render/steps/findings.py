@@ -4,7 +4,7 @@ import inspect
 from dataclasses import fields
 
 from instep.records.results import Finding, Severity
-from instep.render.steps import data, gradients, keras, metrics, rates, tensors, undecided
+from instep.render.steps import data, gradients, keras, layouts, metrics, rates, since_baseline, tensors, undecided
 from instep.render.steps.phrases import Words
 from instep.stepcheck.evidence import Evidence, InTensors
 from instep.stepcheck.sides import Side
@@ -12,9 +12,15 @@ from instep.stepcheck.sides import Side
 _SUBJECTS = (data, gradients, tensors, rates, metrics, undecided)
 
 
-def as_finding(found: Evidence, severity: Severity, candidate: Side) -> Finding:
-    words = next(filter(None, (subject.words(found) for subject in _SUBJECTS)), None)
+def as_finding(found: Evidence, severity: Severity, candidate: Side, since: str | None = None) -> Finding:
+    """`since` names the stored run that stood in for a reference."""
+    words = layouts.words(found, candidate) or next(filter(None, (subject.words(found) for subject in _SUBJECTS)), None)
     message, hint = keras.reworded(words, found, candidate) if words else _as_declared(found)
+    if since and (change := since_baseline.words(found, since)):
+        message, hint = change
+    mesh = layouts.mesh_of(candidate, found.ranks)
+    if mesh and severity == "fault":
+        message += f"\n{layouts.in_the_mesh(mesh)}"
     return Finding(
         cause=found.cause,
         stage=found.stage,
@@ -23,6 +29,7 @@ def as_finding(found: Evidence, severity: Severity, candidate: Side) -> Finding:
         severity=severity,
         step=found.step,
         ranks=found.ranks,
+        mesh={str(rank): place for rank, place in mesh.items()},
         tensor=found.tensor,
         metric=found.metric,
         observed=found.observed,

@@ -5,7 +5,7 @@ from instep.stepcheck.binding import GrowsWithTheBatch, MayGrowWithTheBatch
 from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.rules.clipping import ClippedByHand, ClippedOtherwise
 from instep.stepcheck.rules.dropout import DropoutDiffers
-from instep.stepcheck.rules.replay import ComputedOtherwise, NoMean, ScaledOnTheWay
+from instep.stepcheck.rules.replay import ComputedOtherwise, MeanOfMeans, NoMean, ScaledOnTheWay
 from instep.stepcheck.rules.scale import Scaled
 from instep.stepcheck.rules.unexplained import GradientDiffers, LossDiffers
 from instep.stepcheck.rules.unsynced import ClippedApart, NotSynced, Reason, ScaledApart
@@ -15,6 +15,8 @@ _CLIP = "Clip after the gradients are reduced, by the norm of the whole gradient
 _SCALE = (
     "DDP averages the ranks' gradients, so a mean loss needs no further factor, and a summed loss needs the world size."
 )
+_UNEQUAL = "The gradient is a mean of means over unequal numbers of samples or tokens."
+_WEIGHT = "Sum the loss, divide by the count over all ranks and accumulation steps, and multiply by the world size."
 _TELL = "To check it, give the reference the global batch through its own arguments (--reference-args)."
 _OTHER_LOSS = {
     True: "Each rank computes what one process would from its batch, so a term depends on which samples share a rank: "
@@ -85,6 +87,9 @@ def words(found: Evidence) -> Words | None:
             return Words(
                 f"Every gradient is {found.factor:.3f} times what one process gets from the same data{meaning}.", _SCALE
             )
+        case MeanOfMeans(means=means):
+            counts = ", ".join(map(str, means.counts[:8]))
+            return Words(f"{_UNEQUAL}\nAt {means.line} the ranks divide by {counts}, and then count equally.", _WEIGHT)
         case UnequalWeighting():
             return _weighting(found)
         case DropoutDiffers():
@@ -116,7 +121,9 @@ def _scaled(found: Scaled) -> Words:
     where = "" if found.everywhere else f"\nFirst: {found.tensor}."
     if found.equals == "accumulation":
         hint = "Divide the loss by the accumulation count once: a framework that accumulates does that itself."
-    elif found.same_loss and found.collectives:
+    elif found.equals == "micro-batch":
+        hint = "Divide by the number of micro-batches once: torch's schedules do that, unless scale_grads is off."
+    elif found.same_loss and found.collectives and found.equals:
         hint = "The loss is the same, and a collective feeds it. Use torch.distributed.nn's, which autograd follows."
     elif found.everywhere:
         hint = (
@@ -131,13 +138,10 @@ def _weighting(found: UnequalWeighting) -> Words:
     if isinstance(found, ShortLastBatch):
         what = "The short last batch is a mean of means over unequal counts."
     else:
-        what = "The gradient is a mean of means over unequal numbers of samples or tokens."
+        what = _UNEQUAL
     if found.shares:
         shares = ", ".join(f"{share:.3f}" for share in found.shares[:8])
         shown_by = f"The reference weights the ranks' batches {shares}; the candidate weights them equally."
     else:
         shown_by = f"The ranks have {', '.join(map(str, found.samples))} samples."
-    return Words(
-        f"{what}\n{shown_by}",
-        "Sum the loss, divide by the count over all ranks and accumulation steps, and multiply by the world size.",
-    )
+    return Words(f"{what}\n{shown_by}", _WEIGHT)

@@ -2,6 +2,7 @@
 
 from instep.render.steps.phrases import Words
 from instep.render.steps.tensors import REDUCE_STATE, WHOLE_BATCHES
+from instep.stepcheck.binding import GrowsWithTheBatch
 from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.rules.buffers import BuffersDiffer
 from instep.stepcheck.rules.missing_samples import EndsEarly
@@ -35,6 +36,12 @@ def reworded(words: Words, found: Evidence, side: Side) -> Words:
         hint = "Keras deals whole batches to the ranks, and weights them equally: make them all one size."
     if not side.on_tensorflow or isinstance(found, EndsEarly) or found.weight == "undecided":
         return Words(message, hint)
+    if isinstance(found, GrowsWithTheBatch):
+        return Words(
+            "The loss is divided by a batch size that the reference was not told, so its gradient is larger.",
+            "That is healthy if it is the global batch, as in tf.nn.compute_average_loss. To check the updates too, "
+            "give the reference that batch through its own arguments (--reference-args).",
+        )
     keras_3 = side.traces[0].header.framework == "keras"
     hint = REDUCE_STATE if isinstance(found, BuffersDiffer) else _HINTS.get(found.cause, hint)
     if found.cause == "clipped-per-rank" and keras_3 and side.facts.clips:

@@ -4,18 +4,22 @@ import math
 from dataclasses import replace
 
 from instep.launch.training import broken, count_ranks
-from instep.records.results import CheckResult, GapMap, Verdict
+from instep.records.results import CheckResult, Finding, GapMap, Severity, Verdict
 from instep.records.setups import Devices
 from instep.render.steps import coverage, unchecked
 from instep.render.steps.findings import as_finding
+from instep.render.steps.places import placed
+from instep.render.steps.since_baseline import BASELINE
 from instep.stepcheck.diagnosis import Diagnosis
+from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.measure.table import Table
 from instep.stepcheck.obstacles import Broken, Obstructed, Stopped, UnevenSteps, Unwatched
 from instep.stepcheck.sides import Side
 
 
-def as_result(ending: Diagnosis | Stopped, ran_on: Devices | None = None) -> CheckResult:
-    result = _diagnosed(ending) if isinstance(ending, Diagnosis) else _stopped(ending)
+def as_result(ending: Diagnosis | Stopped, ran_on: Devices | None = None, *, stored: str = BASELINE) -> CheckResult:
+    """`stored` names the run whose trace was compared with, where there was no reference."""
+    result = _diagnosed(ending, stored) if isinstance(ending, Diagnosis) else _stopped(ending)
     if not isinstance(ending, Diagnosis) and any(one.dropped for t in ending.training.traces for one in t.passes):
         result.details.insert(0, "Epochs were shortened to reach their end, so the script's own steps are later ones.")
     if ran_on:
@@ -23,14 +27,14 @@ def as_result(ending: Diagnosis | Stopped, ran_on: Devices | None = None) -> Che
     return result
 
 
-def _diagnosed(diagnosis: Diagnosis) -> CheckResult:
-    side = diagnosis.table.candidate
-    findings = [as_finding(one, "fault", side) for one in diagnosis.faults]
-    findings += [as_finding(one, "note", side) for one in (*diagnosis.undecided, *diagnosis.notes)]
+def _diagnosed(diagnosis: Diagnosis, stored: str) -> CheckResult:
+    since = None if diagnosis.reference else stored
+    findings = [_finding(one, "fault", diagnosis, since) for one in diagnosis.faults]
+    findings += [_finding(one, "note", diagnosis, since) for one in (*diagnosis.undecided, *diagnosis.notes)]
     return CheckResult(
         check="steps",
         verdict=diagnosis.verdict,
-        summary=_summary(diagnosis),
+        summary=_summary(diagnosis, stored),
         findings=findings,
         details=coverage.details(diagnosis),
         unchecked=unchecked.topics(diagnosis) if diagnosis.verdict == Verdict.PASS else [],
@@ -38,10 +42,17 @@ def _diagnosed(diagnosis: Diagnosis) -> CheckResult:
     )
 
 
-def _summary(diagnosis: Diagnosis) -> str:
+def _finding(found: Evidence, severity: Severity, diagnosis: Diagnosis, since: str | None) -> Finding:
+    finding, place = as_finding(found, severity, diagnosis.table.candidate, since), diagnosis.place_of(found)
+    return placed(finding, place, diagnosis.candidate, since) if place else finding
+
+
+def _summary(diagnosis: Diagnosis, stored: str) -> str:
     candidate, reference, table = diagnosis.candidate, diagnosis.reference, diagnosis.table
-    against = "the accepted trace"
-    if diagnosis.comparison.not_joined:
+    against = stored
+    if diagnosis.comparison.is_alone:
+        against = "each other"
+    elif diagnosis.comparison.not_joined:
         against = "themselves, with the samples dealt another way"
     elif reference:
         other = f"{reference.title} on " * (reference.title != candidate.title)

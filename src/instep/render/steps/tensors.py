@@ -11,7 +11,7 @@ WHOLE_BATCHES = "Use a global batch that divides by the replicas, and drop a sho
 REDUCE_STATE = "Running state that is computed from a batch must be reduced across the replicas."
 _UNREPEATED = {
     "initialised-in-shards": "are initialised shard by shard, so their values depend on the rank count",
-    "unrepeatable": "start from other values in every run, as the script takes its seed from the clock or the system",
+    "unrepeatable": "start from other values in every run, as the ranks set no seed, or take it from the clock",
 }
 
 

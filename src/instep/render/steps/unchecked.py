@@ -17,7 +17,7 @@ _SPLIT = "whether the loss depends on how the batch is split"
 
 def topics(diagnosis: Diagnosis) -> list[str]:
     comparison = diagnosis.comparison
-    found = [*_by_other_references(comparison), *_of_the_steps(comparison), *_of_figures(comparison)]
+    found = [*_by_other_references(comparison), *_of_the_steps(diagnosis), *_of_figures(comparison)]
     return [*found, *_beyond_the_budget(comparison), "trained weights", "checkpoints"]
 
 
@@ -30,7 +30,15 @@ def _by_other_references(comparison: Comparison) -> Iterator[str]:
     agreeing, changed = replay.agreeing if replay else [], set(table.candidate.facts.controls)
     if comparison.not_joined:
         what = "rates, updates and logged figures" if agreeing else "anything"
-        yield f"{what} against one process, which broke on the joined batch ({comparison.not_joined.rstrip('.')})"
+        yield f"{what} against one process, which broke ({comparison.not_joined.rstrip('.')})"
+        if table.candidate.is_split:
+            yield "whether the parts compute what the whole model does"
+    if comparison.is_alone:
+        yield _SPLIT
+    if (layout := table.candidate.layout) and layout.by_position:
+        yield "weights that several ranks of one model hold"
+    if layout and table.rows and layout.recorded[0].steps[0].buffer.keys() - table.rows[0].ours[0].buffer.keys():
+        yield "buffers that belong to a rank's part"
     for one in comparison.set_aside[:1]:
         if isinstance(one, OtherDraws):
             yield f"{_SPLIT}, as one batch can't have the ranks' draws in {source(one)}"
@@ -38,7 +46,9 @@ def _by_other_references(comparison: Comparison) -> Iterator[str]:
             yield f"{_SPLIT}, beyond what half precision shows"
         else:
             yield f"{_SPLIT}, as one process can't be given the ranks' samples at once"
-    own = ["half precision"] * bool({*WIDENED, Applied.NO_MIXED_PRECISION} & changed)
+    own = ["half precision"] * bool(WIDENED & changed)
+    if Applied.UNCOMPILED in changed:
+        yield "compiled code, in which the ranks' collectives can't be seen"
     own += ["dropout"] * (Applied.NO_DROPOUT in changed)
     if own and not agreeing:
         yield " and ".join(own) + ", as a collective feeds the loss" * bool(replay and replay.collectives)
@@ -46,20 +56,25 @@ def _by_other_references(comparison: Comparison) -> Iterator[str]:
         yield f"a replay of rank{'s' * (len(missed) > 1)} {', '.join(map(str, sorted(missed)))}"
 
 
-def _of_the_steps(comparison: Comparison) -> Iterator[str]:
-    table, candidate = comparison.table, comparison.table.candidate
+def _of_the_steps(diagnosis: Diagnosis) -> Iterator[str]:
+    table, candidate = diagnosis.table, diagnosis.table.candidate
+    other = "the reference" if diagnosis.reference else "the stored trace"
     if (until := table.updates_until) is not None:
-        yield "updates against the reference's" + f" from step {until} on" * (until > 0)
+        yield f"updates against {other}'s" + f" from step {until} on" * (until > 0)
     if candidate.facts.clips and not any(step.before_clipping for steps in candidate.records for step in steps):
         yield "clipping, which never engaged"
+    if (same := table.samples.same_batches) and same.on_purpose:
+        yield "overlap between the ranks' samples, as they share prompts on purpose"
     if table.reference.steps < candidate.steps:
-        yield f"steps after the reference's last, step {table.reference.steps - 1}"
+        yield f"steps after {other}'s last, step {table.reference.steps - 1}"
 
 
 def _of_figures(comparison: Comparison) -> Iterator[str]:
     tables: list[Table] = [comparison.table, *filter(None, [comparison.ends])]
     sides, figures = [table.candidate for table in tables], [table.figures for table in tables]
-    if any(map(has_evaluated, sides)) and not any(side.traces[0].logged for side in sides):
+    if not sides[0].traces[0].logged and any(trace.logged for trace in sides[0].traces):
+        yield "figures that rank 0 doesn't log"
+    elif any(map(has_evaluated, sides)) and not any(side.traces[0].logged for side in sides):
         yield "the evaluation's figures, as none reaches a logger"
     matched = {name for one in figures for name in one.matched}
     shaken = {name for one in figures for name, gap in one.gaps.items() if gap.shaken}
@@ -67,6 +82,8 @@ def _of_figures(comparison: Comparison) -> Iterator[str]:
         yield f"logged {some(names)}, as the sides evaluated other samples or noise"
     if names := shaken | {name for one in figures for name in one.unproven} - matched:
         yield f"logged {some(names)}, whose values prove nothing"
+    if names := {name for one in figures for name, gap in one.of("evaluation").items() if gap.is_in_doubt} - shaken:
+        yield f"logged {some(names)}, which may go by a batch size that the reference was not told"
     if names := {name for one in figures for name in one.of("unknown")}:
         yield f"logged {some(names)}, which no evaluation was seen to feed"
 

@@ -11,8 +11,9 @@ from instep.stepcheck.measure.rounding import is_about, relative
 from instep.stepcheck.sides import Array, multiple, norm, whole_model
 
 _EXACT_FIT, _COARSE_FIT = 3e-4, 8e-2
+_CLEARLY = 3.0  # times the limit
 
-Count = Literal["rank", "accumulation"]
+Count = Literal["rank", "group", "accumulation", "micro-batch"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class GradientGap:
     only_after_clipping: bool
     apart_before_clipping: bool
     parts_shortened: bool  # the backward passes match, and each rank's part then shrinks by a factor of its own
+    only_in_length: bool  # each tensor's gradient is a multiple of the reference's, and none by a count of the training
+    kept: float | None  # the share of its backward passes' gradient that the reference steps with, if it is one
     shares: list[float] | None  # unequal ones, with which the ranks' backward passes add up to the reference's
 
 
@@ -72,6 +75,8 @@ def gradient_gap(step: StepGradients, gap: Gap, *, recurs: bool) -> GradientGap:
         only_after_clipping=step.clipped and not step.unclipped.outside,
         apart_before_clipping=bool(step.unclipped.apart),
         parts_shortened=_parts_shortened(step),
+        only_in_length=_only_in_length(step),
+        kept=_kept(step),
         shares=_shares(step),
     )
 
@@ -86,6 +91,8 @@ def factor(step: StepGradients) -> Factor | None:
     fits = (norm(ours - value * theirs) <= gradients.limits[gradients.outside] * max(1.0, abs(value))).all()
     if not fits or (np.count_nonzero(theirs) < 2 and not equals):  # some factor fits any single number
         return None
+    if (gradients.gaps[gradients.outside] < _CLEARLY * gradients.limits[gradients.outside]).all() and not equals:
+        return None  # any gap that is barely outside fits a factor near 1
     everywhere = (norm(gradients.mean - value * gradients.reference) <= gradients.limits * max(1, value)).all()
     return Factor(value, equals, bool(everywhere), gradients.gap(gradients.outside, step.candidate.ranks))
 
@@ -93,18 +100,37 @@ def factor(step: StepGradients) -> Factor | None:
 def _count_equal_to(value: float, step: StepGradients) -> Count | None:
     counts: list[tuple[float, Count]] = [
         (step.candidate.world / step.reference.world, "rank"),
+        *((number, "group") for number in step.candidate.counts(step.reference)[1:]),
         (step.steps[0].backwards, "accumulation"),
         (step.reference.records[step.record][0].backwards, "accumulation"),
     ]
+    if step.candidate.facts.pipelined:
+        counts = [(number, "micro-batch" if count == "accumulation" else count) for number, count in counts]
     for number, count in counts:
         if number > 1 and any(is_about(value, one, coarse=step.coarse) for one in (number, 1 / number)):
             return count
     return None
 
 
+def _only_in_length(step: StepGradients) -> bool:
+    final = step.final
+    seen = norm(final.reference) > _CLEARLY * final.limits
+    ours, theirs = final.mean[seen], final.reference[seen]
+    factors = np.array([multiple(*pair) for pair in zip(ours, theirs, strict=True)])
+    if not len(factors) or factors.min() <= 0 or _count_equal_to(factors.max() / factors.min(), step):
+        return False
+    return bool((norm(ours - factors[:, None] * theirs) <= final.limits[seen] * np.maximum(1, factors)).all())
+
+
+def _kept(step: StepGradients) -> float | None:
+    parts = step.reference.parts(step.record)
+    weights = _fit(parts.sum(axis=0)[None], step.like_a_part(step.final.reference)) if len(parts) else None
+    return None if weights is None else float(weights[0])
+
+
 def _shares(step: StepGradients) -> list[float] | None:
     parts, theirs = step.candidate.parts(step.record), step.reference.parts(step.record)
-    target = theirs.sum(axis=0) if len(theirs) else whole_model(step.names, step.unclipped.reference)
+    target = theirs.sum(axis=0) if len(theirs) else step.like_a_part(step.unclipped.reference)
     closeness = _COARSE_FIT if step.coarse else _EXACT_FIT
     weights = _fit(parts, target, closeness)
     if (
@@ -125,7 +151,7 @@ def _parts_shortened(step: StepGradients) -> bool:
     parts, theirs = step.candidate.parts(step.record), step.reference.parts(step.record).sum(axis=0)
     if not len(parts) or norm(parts.sum(axis=0) - theirs) > _EXACT_FIT * norm(theirs):
         return False
-    weights = _fit(parts, whole_model(step.names, step.final.mean))
+    weights = _fit(parts, step.like_a_part(step.final.mean))
     return weights is not None and _unequal(weights) and bool(weights.max() <= 1 + 1e-3)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from instep.stepcheck.measure import rounding
 from instep.stepcheck.measure.gaps import Gap
 from instep.stepcheck.measure.rounding import Noise, relative
-from instep.stepcheck.sides import Array, Side, names_in, norm
+from instep.stepcheck.sides import Array, Side, names_in, norm, whole_model
 
 
 @dataclass
@@ -41,7 +41,8 @@ class Gradients:
         """Of the ranks' mean from the reference, in those tensors."""
         sizes = {place: float(norm(self.reference[place]) or norm(self.mean[place])) for place in places}
         each = {self.names[place]: relative(self.gaps[place], size) for place, size in sizes.items()}
-        first, limit = self.names[places[0]], relative(self.limits[places[0]], sizes[places[0]])
+        place = places[-1]  # the first in the backward pass, which hands a gap on to all the earlier layers
+        first, limit = self.names[place], relative(self.limits[place], sizes[place])
         return Gap(first, each[first], limit, ranks, each, len(self.names))
 
 
@@ -92,7 +93,10 @@ class StepGradients:
         if ours is None or theirs is None:
             return None
         # A script that sums the ranks' gradients by hand also sums their losses.
-        factors = (1, self.candidate.world / self.reference.world)
+        factors = [1, *self.candidate.counts(self.reference)]
+        if self.candidate.facts.pipelined:  # its schedule divides the gradients by the micro-batches, and not the loss
+            passes = [_loss_passes(side, self.record) for side in (self.reference, self.candidate)]
+            factors += [factor * passes[0] / passes[1] for factor in factors]
         limit = rounding.OF_A_VALUE * (rounding.IN_HALF_PRECISION if self.coarse else 1 / 5)
         close = [math.isclose(ours * one, theirs, rel_tol=limit, abs_tol=1e-7) for one in factors]
         return Losses(ours, theirs, agree=any(close), are_equal=close[0])
@@ -100,6 +104,11 @@ class StepGradients:
     @property
     def same_loss(self) -> bool:
         return self.losses is not None and self.losses.agree
+
+    def like_a_part(self, sketches: Array) -> Array:
+        """The tensors' sketches, in the form of `Step.parts`."""
+        covered = self.reference.facts.parts_cover
+        return whole_model(self.names, sketches * np.isin(self.names, covered or self.names)[:, None])
 
     def between_ranks(self) -> Gap | None:
         ranks = self.final.ranks
@@ -109,8 +118,13 @@ class StepGradients:
         }
         if not each:
             return None
-        first = next(iter(each))
+        first = list(each)[-1 if self.candidate.is_split else 0]  # there, a gap is handed on backwards
         return Gap(first, each[first], rounding.BETWEEN_RANKS, self.candidate.ranks, each, len(self.names))
+
+
+def _loss_passes(side: Side, record: int) -> float:
+    """The backward passes of one stage."""
+    return max(1, side.records[record][0].backwards) / (len(side.traces[0].facts.stages) or 1)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,12 @@ class FigureGap:
     samples: tuple[int, int]  # that the ranks evaluated, and the reference
     shaken: bool = False  # the values are those of a shaken evaluation, as the plain ones showed nothing
     equals_rank_0s_shard: bool = False  # known once the reference has evaluated that shard alone
+    untold: bool = False  # the reference evaluated larger batches than its script asked for
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """The script may divide by its batch size, and nothing else shows that the figure is one rank's."""
+        return self.untold and not (self.ranks_apart or self.equals_rank_0s_shard)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ def compare_figures(candidate: Side, reference: Side) -> Figures:
     sharded = {step: any(passes) and _is_sharded(passes) for step, passes in ours.items()}
     comparable: dict[int, bool] = {}
     proven: set[str] = set()
+    untold = candidate.on_tensorflow and bool(reference.facts.enlarged)
     for key, entry in ranks[0].items():
         name, step = entry.name, entry.step
         if key not in expected or name in result.gaps:
@@ -71,7 +78,7 @@ def compare_figures(candidate: Side, reference: Side) -> Figures:
             continue
         source = _source(candidate, entry)
         if source != "loss" and step not in comparable:
-            comparable[step] = _same_samples(candidate, ours[step], references[step], result)
+            comparable[step] = _same_samples(candidate, ours[step], references[step], result, untold)
         if source != "loss" and not comparable[step]:
             result.skipped.add(name)
             continue
@@ -83,7 +90,11 @@ def compare_figures(candidate: Side, reference: Side) -> Figures:
             ranks_apart=any(not _close(value, entry.value) for value in others),
             sharded=_is_sharded(ours[step]),
             samples=(len(_marks(ours[step])), len(_marks(references[step]))),
+            untold=untold,
         )
+    if untold:  # its epochs may end at other steps
+        paired = {key[0] for key in ranks[0].keys() & expected.keys()}
+        result.skipped.update(entry.name for entry in ranks[0].values() if entry.evaluated and entry.name not in paired)
     doubted = {*result.gaps, *result.skipped}
     unproven = result.unproven - proven - doubted
     return replace(result, matched=result.matched - doubted - unproven, unproven=unproven)
@@ -192,8 +203,8 @@ def _is_sharded(ranks: list[list[Pass]]) -> bool:
     return not any(ranks) or set(_marks(ranks[:1])) != set(_marks(ranks)) or not all(ranks)
 
 
-def _same_samples(side: Side, ours: list[list[Pass]], theirs: list[list[Pass]], result: Figures) -> bool:
-    if side.facts.random_evaluation:
+def _same_samples(side: Side, ours: list[list[Pass]], theirs: list[list[Pass]], result: Figures, untold: bool) -> bool:
+    if side.facts.random_evaluation or (side.on_tensorflow and side.facts.unmatched_draws):
         return False
     seen, expected = set(_marks(ours)), set(_marks(theirs))
     shortened = {one.loader for passes in ours for one in passes if one.dropped}
@@ -202,4 +213,4 @@ def _same_samples(side: Side, ours: list[list[Pass]], theirs: list[list[Pass]], 
         # A script that cuts a sampler's padding off at the data set's length can't, in a shortened pass.
         return not shortened or len(_marks(ours)) == len(_marks(theirs)) or not _is_sharded(ours)
     whole = all(one.finished for passes in (*ours, *theirs) for one in passes)
-    return not shortened and whole and bool(seen) and seen < expected  # a part of the data is a fault to be named
+    return not (shortened or untold) and whole and bool(seen) and seen < expected  # a part is a fault to be named

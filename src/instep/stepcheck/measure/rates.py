@@ -83,7 +83,7 @@ def compare_rates(candidate: Side, reference: Side) -> Rates:
         apart=None if gap else _inputs_apart(candidate),
         gap=gap,
         by_samples=bool(gap and not gap.is_stepped_otherwise and ratio > 1 and not gap_at(ratio)),
-        factor=_factor(curves, {ratio, candidate.world / max(1, reference.world)}),
+        factor=_factor(curves, {ratio, *(candidate.counts(reference) if reference.world else ())}),
         parted_at=parted.step if parted else None,
         foretold=bool(_schedules(candidate, reference, curves)),
     )

@@ -14,6 +14,7 @@ OF_A_NORM = 5e-3  # clipping's factor: a float32 norm over tens of millions of e
 OF_THE_UPDATE = 1e-3
 ULPS = 1e-6  # an update is a difference of weights, and can't be more exact than they are
 OF_A_VALUE = 1e-4  # losses, logged figures, buffers, initial weights
+OF_AN_ACTIVATION = 3e-5  # or of its gradient, in the search for a place. It decides no verdict
 TIMES_THE_NOISE = 10.0
 IN_HALF_PRECISION = 200  # times the limits of a gradient or a loss: bfloat16 rounds by 2e-3, a few times in a row
 
@@ -31,6 +32,11 @@ class Noise:
 
 def gradient_limits(norms: Array, *, coarse: bool) -> Array:
     return np.asarray((OF_ITSELF * norms + OF_THE_WHOLE * norm(norms)) * (IN_HALF_PRECISION if coarse else 1) + 1e-30)
+
+
+def on_a_repeated_batch(in_float32: float, *, coarse: bool) -> float:
+    """Of the whole gradient. A batch of another size rounds otherwise, in bfloat16 by 2**16 times as much."""
+    return max(0.1, TIMES_THE_NOISE * 2**16 * in_float32) if coarse else max(0.02, TIMES_THE_NOISE * in_float32)
 
 
 def is_about(value: float, number: float, *, coarse: bool) -> bool:

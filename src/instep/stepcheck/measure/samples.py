@@ -56,6 +56,7 @@ class EpochSizes:
     candidate: int
     reference: int
     reference_is_cut_short: bool  # a stream that the budget ended
+    is_in_doubt: bool = False  # the reference got a larger batch, by which its script may count or size its data
 
 
 @dataclass(frozen=True)
@@ -76,14 +77,17 @@ class Samples:
 
 
 def count_samples(candidate: Side, reference: Side | None) -> Samples:
+    candidate, reference = candidate.readers, reference and reference.readers
     sliced = any(is_sliced(passes[0], candidate.world) for passes in candidate.epochs)
     epochs = [] if sliced else candidate.epochs
     pairs = zip(epochs, reference.epochs if reference else [], strict=False)
+    is_untold = bool(reference and reference.facts.enlarged and reference.is_keras)
     same_noise = (steps[0].step for steps in candidate.records if set.intersection(*(set(s.noise) for s in steps)))
+    is_told = bool(reference and reference.facts.given_option)
     return Samples(
         same_batches=_same_batches(candidate, sliced),
         epochs=[_indexed(candidate, passes) or _delivered(passes) for passes in epochs],
-        sizes=[_sizes(ours, theirs) for ours, theirs in pairs if not _is_cut_short(ours)],
+        sizes=[_sizes(ours, theirs, is_untold, is_told) for ours, theirs in pairs if not _is_cut_short(ours)],
         repeated_orders=_repeated_orders(candidate),
         same_noise_at=next(same_noise, None),
     )
@@ -173,10 +177,11 @@ def _is_cut_short(passes: list[Pass]) -> bool:
     return passes[0].dataset_size is None and not all(one.finished for one in passes)
 
 
-def _sizes(ours: list[Pass], theirs: list[Pass]) -> EpochSizes:
+def _sizes(ours: list[Pass], theirs: list[Pass], is_untold: bool, is_told: bool) -> EpochSizes:
     candidate, reference = (sum(map(_epoch_size, passes)) for passes in (ours, theirs))
     cut_short = ours[0].dataset_size is None and not all(one.finished for one in theirs)
-    return EpochSizes(ours[0], candidate, reference, cut_short)
+    may_be_ours = is_untold or (is_told and ours[0].dataset_size != theirs[0].dataset_size)
+    return EpochSizes(ours[0], candidate, reference, cut_short, may_be_ours and candidate < reference)
 
 
 def _epoch_size(one: Pass) -> int:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from instep.launch.samples import same_data, same_inputs
+from instep.records.trace import Step
 from instep.stepcheck.measure import fits, updates, weights
 from instep.stepcheck.measure.endings import early_end
 from instep.stepcheck.measure.finite import first_non_finite
@@ -30,6 +31,14 @@ def measure(
     return table
 
 
+def _batches(step: Step) -> list[list[int]]:
+    """As they were read, if a loader tells: noise makes the model's inputs differ between the sides."""
+    if not step.fetched:
+        return step.inputs
+    size = -(-len(step.fetched) // max(1, step.backwards))
+    return [step.fetched[start : start + size] for start in range(0, len(step.fetched), size)]
+
+
 class _Walk:
     def __init__(self, table: Table, earlier: Table | None, noise: Noise) -> None:
         self.table, self.earlier, self.noise = table, earlier, noise
@@ -46,7 +55,7 @@ class _Walk:
         table.reference_non_finite = theirs = first_non_finite(reference, finite)
         for record in range(theirs.record if theirs else min(finite, len(reference.records))):
             table.rows.append(self._row(record))
-        if ours and not theirs:
+        if ours:
             table.non_finite, table.same_weights = ours, False
         if table.same_weights and reference.traces and candidate.records:
             table.figures = compare_figures(candidate, reference)
@@ -67,16 +76,19 @@ class _Walk:
             table.same_weights = not row.moved
         if not step.names:
             return row
-        row.gradients_apart = fits.ranks_apart(step)
+        # In a split model, a fault of the forward pass parts the ranks' gradients too.
+        has_other_loss = candidate.is_split and table.same_weights and step.losses and not step.same_loss
+        row.gradients_apart = None if has_other_loss and step.telling.outside else fits.ranks_apart(step)
         if table.same_weights:
             row.comparable = True
             self._gradients(row, step)
             self.same_batches = self.same_batches and not (row.other_samples or row.other_draw)
             row.buffer_gap = weights.buffer_gap(candidate, reference, record) if self.same_batches else None
             table.same_weights = not row.buffer_gap
-        if not (self.were_apart or row.gradients_apart or row.start_apart):
+        self.were_apart = self.were_apart or bool(step.final.apart or row.start_apart)
+        if not self.were_apart:
             row.updates_apart = updates.between_ranks(step)
-        self.were_apart = self.were_apart or bool(row.gradients_apart or row.start_apart or row.updates_apart)
+            self.were_apart = bool(row.updates_apart)
         return row
 
     def _start(self, row: Row, step: StepGradients) -> None:
@@ -100,15 +112,30 @@ class _Walk:
     def _draws_apart(self, row: Row) -> str | None:
         """A draw that the sides didn't share. One that was joined may still have met other samples, as in mixup."""
         ours, theirs = self.candidate.facts, self.reference.facts
-        is_split_alike = len(row.ours) == len(row.theirs) and row.ours[0].fetched == row.theirs[0].fetched
+        is_split_alike = self.candidate.readers.world == self.reference.readers.world
+        is_split_alike = is_split_alike and row.ours[0].fetched == row.theirs[0].fetched
         doubtful = () if is_split_alike or same_inputs(row.ours, row.theirs) else ours.draws
         return next(iter(ours.unmatched_draws or theirs.unmatched_draws or doubtful), None)
+
+    def _have_the_same_data(self, row: Row) -> bool:
+        if self.candidate.layout and self.candidate.layout.cuts_samples:
+            return sum(step.elements for step in row.ours) == sum(step.elements for step in row.theirs) > 0
+        return same_data(row.ours, row.theirs)
+
+    def _is_regrouped(self, row: Row) -> bool:
+        """Whether BatchNorm saw the same rows in other company, in a reference that makes more passes than a rank."""
+        if not self.candidate.facts.batchnorm or len(row.theirs[0].inputs) <= len(row.ours[0].inputs):
+            return False
+        if row.ours[0].fetched and (self.candidate.facts.exported or not self.candidate.reads_a_stream):
+            return False  # its loaders serve the ranks' batches in turn
+        ours, theirs = ({frozenset(one) for step in side for one in _batches(step)} for side in (row.ours, row.theirs))
+        return ours != theirs
 
     def _gradients(self, row: Row, step: StepGradients) -> None:
         telling, factor = step.telling, fits.factor(step)
         recorded = any(one.fetched or one.inputs for one in row.ours)
         if recorded or row.step != self.samples[0]:  # a second optimizer works on the samples of the first
-            self.samples = row.step, same_data(row.ours, row.theirs)
+            self.samples = row.step, self._have_the_same_data(row) and not self._is_regrouped(row)
         # Where no samples could be seen at all, a matching loss or an exact factor vouches for them.
         vouched = not recorded and (factor or step.same_loss or self.candidate.world == self.reference.world)
         if telling.outside or row.gradients_apart:

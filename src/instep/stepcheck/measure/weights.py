@@ -61,6 +61,14 @@ def differing_weights(candidate: Side, reference: Side) -> dict[str, float]:
     return {name: float(one) / math.prod(step.shapes[name]) ** 0.5 for name, one in zip(differing, norms, strict=True)}
 
 
+def multiples(candidate: Side, reference: Side) -> set[str]:
+    """The weights whose initial values are the same draws on both sides, whatever their scale."""
+    names = [name for name, shape in candidate.shapes.items() if math.prod(shape) > 1]
+    ours, theirs = (side.sketches(0, "start", names)[0] for side in (candidate, reference))
+    alike = np.abs((ours * theirs).sum(axis=1)) > (1 - rounding.ULPS) * norm(ours) * norm(theirs)
+    return {name for name, is_alike in zip(names, alike, strict=True) if is_alike}
+
+
 def zero_weights(side: Side) -> list[str]:
     """The trained ones that start at zero."""
     names = list(side.records[0][0].gradient)

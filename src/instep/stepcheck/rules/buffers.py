@@ -48,7 +48,7 @@ def find(table: Table) -> Iterator[Evidence]:
             yield NotSynchronized(**at(row, found.gap), statistic=apart[0], masked=facts.masked_batchnorm)
         else:
             yield BuffersDiffer(**at(row, found.gap))
-    if side.world > 1 and side.records and (facts.batchnorm or facts.instancenorm):
+    if side.readers.world > 1 and side.records and (facts.batchnorm or facts.instancenorm):
         yield StatisticsPerRank(
             step=0,
             ranks=side.ranks,

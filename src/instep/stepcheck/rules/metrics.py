@@ -45,6 +45,7 @@ def find(table: Table) -> Iterator[Evidence]:
     by_kind: dict[type[FigureDiffers], list[FigureGap]] = {}
     # Values that only differ once they are shaken might be timings, until they prove to be those of one shard.
     evaluations = [gap for gap in table.figures.of("evaluation").values() if not gap.shaken or gap.equals_rank_0s_shard]
+    evaluations = [gap for gap in evaluations if not gap.is_in_doubt]
     for gap in [*evaluations, *(table.figures.of("loss").values() if table.candidate.world > 1 else ())]:
         by_kind.setdefault(_kind(gap), []).append(gap)
     for kind, (first, *rest) in by_kind.items():

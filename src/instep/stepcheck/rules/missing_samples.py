@@ -31,9 +31,9 @@ class EndsEarly(Evidence):
 
 
 def find(table: Table) -> Iterator[Evidence]:
-    for sizes in table.samples.sizes:
+    for sizes in (one for one in table.samples.sizes if not one.is_in_doubt):
         # drop_last may cost up to a global batch, and a sampler that evens out the ranks a sample each.
-        slack = ((sizes.first.batch_size or 1) + 1) * table.candidate.world
+        slack = ((sizes.first.batch_size or 1) + 1) * table.candidate.readers.world
         if sizes.candidate <= sizes.reference - slack or 0 < sizes.candidate <= sizes.reference / 2:
             yield SamplesMissing(
                 step=sizes.first.first_step,

@@ -27,7 +27,7 @@ class SameRandomness(Evidence):
 
 
 def find(table: Table) -> Iterator[Evidence]:
-    side, samples = table.candidate, table.samples
+    side, samples = table.candidate.readers, table.samples
     for order in samples.repeated_orders:
         if order.samples >= LEAST_SHUFFLED:
             yield SameOrder(step=order.first_step, ranks=side.ranks)

@@ -1,13 +1,11 @@
 """What a replay shows: a rank that computes otherwise than one process does, or a reduction that is no mean."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean
 
 from instep.stepcheck.evidence import Evidence, InTensors, Rule
 from instep.stepcheck.measure.gaps import Gap
-from instep.stepcheck.measure.replay import ReplayedStep
+from instep.stepcheck.measure.replay import ReplayedStep, UnequalMeans
 from instep.stepcheck.measure.rounding import is_about
 from instep.stepcheck.measure.table import Table
 
@@ -44,17 +42,22 @@ class ScaledOnTheWay(OfAReplay):
     is_a_count: bool
 
 
+@dataclass(kw_only=True)
+class MeanOfMeans(OfAReplay):
+    """What the joined batch would have shown, had it been the ranks'."""
+
+    cause = "unequal-weighting"
+    means: UnequalMeans
+
+
 def find(table: Table) -> Iterator[Evidence]:
     if not table.replay:
         return
     steps, world = table.replay.steps, table.candidate.world
-    if mean := _wrong_on_average(steps, table.candidate.ranks):
-        is_a_count = any(math.isclose(mean, count, rel_tol=0.1) for count in (world, 1 / world))
-        yield _scaled(steps[0], table.candidate.ranks, mean, is_a_count=is_a_count)
     # Clipping by hand may engage on one side alone, but then only now and then, or on the other side too.
     is_plain = all(one.factor is not None for one in steps)
     no_means = [one for one in steps if one.reduction_gap]
-    scaled = [one for one in steps if not (one.own_gap or one.reduction_gap) and _is_scaled(one, table.replay.coarse)]
+    scaled = [one for one in steps if not (one.own_gap or one.reduction_gap) and _is_scaled(one, table)]
     for one in steps:
         if one.reduction_gap and is_plain and 2 * len(no_means) >= len(steps):
             yield _evidence(NoMean, one, one.reduction_gap, table.candidate.ranks)
@@ -62,33 +65,30 @@ def find(table: Table) -> Iterator[Evidence]:
             yield _evidence(ComputedOtherwise, one, one.own_gap, one.ranks)
         elif one.factor and one in scaled and (one.is_a_count or (is_plain and world * len(scaled) >= len(steps))):
             ranks = one.ranks if any(step.agrees for step in steps) else table.candidate.ranks
-            yield _scaled(one, ranks, one.factor, is_a_count=one.is_a_count)
+            yield ScaledOnTheWay(
+                step=one.step,
+                ranks=ranks,
+                observed=one.factor,
+                count=one.tensors,
+                total=one.tensors,
+                factor=one.factor,
+                is_a_count=one.is_a_count,
+            )
+    if (means := table.replay.unequal_means) and any(row.other_samples or row.gradient_gap for row in table.rows):
+        tensors = len(table.candidate.records[0][0].gradient)
+        yield MeanOfMeans(step=means.step, ranks=table.candidate.ranks, count=tensors, total=tensors, means=means)
 
 
-def _wrong_on_average(steps: list[ReplayedStep], ranks: list[int]) -> float | None:
-    """A count over all ranks may weight one of them up and another down, but not all the same way."""
-    factors = [one.factor for one in steps if one.binds_on_average and not one.own_gap and one.factor]
-    if len(factors) < len(steps) or {rank for one in steps for rank in one.ranks} != set(ranks):
-        return None
-    return fmean(factors) if min(factors) > steps[0].leeway or max(factors) < 1 / steps[0].leeway else None
-
-
-def _scaled(one: ReplayedStep, ranks: list[int], factor: float, *, is_a_count: bool) -> ScaledOnTheWay:
-    return ScaledOnTheWay(
-        step=one.step,
-        ranks=ranks,
-        observed=factor,
-        count=one.tensors,
-        total=one.tensors,
-        factor=factor,
-        is_a_count=is_a_count,
-    )
-
-
-def _is_scaled(one: ReplayedStep, coarse: bool) -> bool:
-    if one.factor is None or is_about(one.factor, 1, coarse=coarse):
+def _is_scaled(one: ReplayedStep, table: Table) -> bool:
+    assert table.replay
+    if one.factor is None or is_about(one.factor, 1, coarse=table.replay.coarse):
         return False
-    return one.binds or (one.binds_a_count and one.is_a_count)
+    if one.is_a_count:
+        # A summed loss needs the rank count, and what the joined batch has found right is no fault.
+        is_joined = not table.reference.facts.enlarged and all(row.gradients for row in table.rows)
+        is_right = is_joined and not any(row.gradient_gap for row in table.rows)
+        return one.binds_a_count and not is_right and (one.is_of_a_mean or one.factor < 1)
+    return one.binds
 
 
 def _evidence(kind: type[OfAReplay], one: ReplayedStep, gap: Gap, ranks: list[int]) -> OfAReplay:
@@ -103,4 +103,4 @@ def _evidence(kind: type[OfAReplay], one: ReplayedStep, gap: Gap, ranks: list[in
     )
 
 
-RULE = Rule(find, (ComputedOtherwise, NoMean, ScaledOnTheWay))
+RULE = Rule(find, (ComputedOtherwise, NoMean, ScaledOnTheWay, MeanOfMeans))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from instep.stepcheck.evidence import Evidence, Rule
+from instep.stepcheck.layouts.batches import idle_team
 from instep.stepcheck.measure.samples import DeliveredEpoch, IndexedEpoch
 from instep.stepcheck.measure.table import Table
 from instep.stepcheck.sides import Side
@@ -55,13 +56,17 @@ class Padded(Evidence):
 
 
 def find(table: Table) -> Iterator[Evidence]:
-    side, same = table.candidate, table.samples.same_batches
+    side, same = table.candidate.readers, table.samples.same_batches
+    if ranks := idle_team(table.candidate):
+        yield NotSharded(step=0, ranks=ranks, seen_in="batches")
     if same and same.on_purpose:
         return
     # A model may see the same input on every rank while the ranks split the loss, as over the nodes of one graph.
     evident = same and (same.same_loss or same.from_a_loader or same.batches > 1)
     if same and evident and side.world > 1 and same.samples > 1 and same.share > 0.5:
         yield NotSharded(step=same.first_step, ranks=side.ranks, seen_in="batches")
+    if table.replay and table.replay.same_batches and not (side.epochs or side.facts.samples_choices):
+        yield NotSharded(step=0, ranks=side.ranks, seen_in="batches")
     for epoch in table.samples.epochs:
         found = _by_indices(epoch, side) if isinstance(epoch, IndexedEpoch) else _as_delivered(epoch, side)
         # Under TensorFlow, `pipelines` judges repeats against the reference's.

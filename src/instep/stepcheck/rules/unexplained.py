@@ -24,7 +24,7 @@ class LossDiffers(Unexplained):
     loss: float
     expected: float
     gradient: Gap
-    replay_agrees: bool | None  # None if there was none, or a collective feeds the loss
+    replay_agrees: bool | None  # None if there was none that could tell
 
 
 @dataclass(kw_only=True)
@@ -68,7 +68,8 @@ class TooCoarse(Unexplained):
 
 def find(table: Table) -> Iterator[Evidence]:
     replay = table.replay
-    agrees = len(replay.agreeing) == len(replay.steps) if replay and replay.steps and not replay.collectives else None
+    telling = [step for step in replay.steps if step.binds or step.agrees] if replay and not replay.collectives else []
+    agrees = all(step.agrees for step in telling) if telling else None
     for row in table.rows:
         if not row.gradient_gap or not row.gradient_gap.recurs:
             continue

@@ -32,7 +32,7 @@ def find(table: Table) -> Iterator[Evidence]:
     for row in table.rows:
         if not (found := row.gradient_gap):
             continue
-        samples = [step.samples for step in row.ours]
+        samples = [step.samples for step in side.readers.records[row.record]]
         hidden = not any(step.parts for step in row.ours) and (side.sharded or side.facts.no_parts)
         if found.shares or (hidden and len(set(samples)) > 1):
             short = 0 < sum(samples) < max(totals) and _ends_an_epoch(side, row, totals)

@@ -68,9 +68,10 @@ class Draws:
 
     def _draw(self, operation: str, method: str | None, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         value = original(*args, **kwargs)
-        if self._in_dropout or not self._replicas.in_step or _initialises():
+        is_known = self._in_dropout and not self._session.plan.controls.seeded_samples  # as `facts.dropout`
+        if is_known or not self._replicas.in_step or _initialises():
             return value
-        return self._session.events.send(Draw(operation, method, value)).value
+        return self._session.events.send(Draw(f"TensorFlow's {operation}", method, value)).value
 
 
 def _initialises() -> bool:

@@ -35,11 +35,13 @@ class Fit:
         self._session, self._replicas, self._batch_sizes = session, replicas, batch_sizes
         self._fit: _Call | None = None
         self._backend = ""
+        self._packages: list[Any] = []
         self._epochs = 0  # of all calls of fit
         self._calls = 0  # of fit, evaluate and predict, that are under way
 
     def follow(self, package: Any) -> None:
         model, callbacks, self._backend = package.Model, package.callbacks, package.backend.backend()
+        self._packages.append(package)
         wrap(model, "fit", self._run_fit)
         wrap(model, "evaluate", self._evaluate)
         wrap(model, "predict", self._predict)
@@ -67,12 +69,13 @@ class Fit:
         finally:
             self._calls -= 1
 
-    def _bound(self, original: Any, model: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
+    def _bound(
+        self, original: Any, model: Any, args: Any, kwargs: Any, training: bool = False
+    ) -> inspect.BoundArguments:
         call = inspect.signature(original).bind(model, *args, **kwargs)
         if not self._calls and self._backend == "tensorflow":
-            for name in ("batch_size", "validation_batch_size"):
-                if name in call.arguments:
-                    call.arguments[name] = self._batch_sizes.named(call.arguments[name])
+            package = next(one for one in self._packages if isinstance(model, one.Model))
+            self._batch_sizes.given(call.arguments, package, training=training)
         return call
 
     def _run_fit(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +85,7 @@ class Fit:
         session.facts.fit = True
         if self._backend not in ("tensorflow", "torch"):
             session.unsupported(f"Keras on {self._backend}")
-        call = self._bound(original, model, args, kwargs)
+        call = self._bound(original, model, args, kwargs, training=True)
         given = call.arguments
         arrays = given.get("y") is not None
         shuffles, size = arrays and given.get("shuffle", True) is True, given.get("batch_size") or 32 * arrays

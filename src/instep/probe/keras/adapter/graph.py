@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 from instep.probe.keras.adapter.fit import Fit
 from instep.probe.keras.adapter.replicas import Replicas
 from instep.probe.keras.adapter.variables import Variables, copy_on
-from instep.probe.keras.backends import is_data, per_replica
+from instep.probe.keras.backends import is_all_data, per_replica, with_shards
 from instep.probe.keras.events import BatchRead
 from instep.probe.keras.patches import call_back, called_by_user, in_xla, local_replica, module, wrap
 from instep.probe.keras.samples import Batch
@@ -26,8 +27,10 @@ class Graph:
         inputs = module("tensorflow.python.distribute.input_lib")
         for kind in (inputs.DistributedDataset, inputs.DistributedDatasetsFromFunction):
             wrap(kind, "__iter__", self._iterate)
+        for namespace in {tf.nn, tf.compat.v2.nn} if session.plan.observed.tensors else ():
+            wrap(namespace, "compute_average_loss", self._average)
         wrap(tf.summary, "scalar", self._scalar)
-        if session.plan.steps and not session.plan.controls.pinned_weights:
+        if (session.plan.steps or session.plan.is_reference) and not session.plan.controls.pinned_weights:
             functions = module("tensorflow.python.eager.polymorphic_function.polymorphic_function")
             wrap(functions.Function, "__call__", self._call)
 
@@ -53,28 +56,35 @@ class Graph:
         width = len(shards[0])
         if not width:
             return data
-        replaceable = events.is_heard(BatchRead) and self._replicas.world == 1
+        replaceable = events.is_heard(BatchRead)
+        specs, is_whole = [[self._spec(tensor) for tensor in shard] for shard in shards], is_all_data(data)
 
-        def fits(batch: Batch) -> bool:
-            return all(t.shape.is_compatible_with(a.shape) for t, a in zip(shards[0], batch.arrays, strict=True))
+        def fits(place: int, batch: Batch) -> bool:
+            return all(s.shape.is_compatible_with(a.shape) for s, a in zip(specs[place], batch.arrays, strict=True))
 
         def receive(*arrays: Any) -> Any:
             self._calls[function] += 1
+            results: list[Any] = []
             for place, replica in enumerate(self._replicas.local()):
                 own = Batch.of(arrays[place * width : (place + 1) * width], fingerprinted=replica.is_watched)
-                own.call = function, self._calls[function]
-                served = events.send(BatchRead(own, fits, own)).served if replaceable else own
+                own.call, own.is_whole = (function, self._calls[function]), is_whole
+                served = events.send(BatchRead(replica, own, functools.partial(fits, place), own)).served
                 replica.receives(own, served)
-            return list(served.arrays) if replaceable else None
+                results += served.arrays
+            return results if replaceable else None
 
         if self._variables.buffers:
             self._show_buffers()
         tensors = [tensor for shard in shards for tensor in shard]
         tensors = tensors if self._session.plan.observed.samples else list(map(_row_sums, tensors))
-        served = iter(call_back(receive, tensors, shards[0] * replaceable))
-        return (
-            tf.nest.map_structure(lambda leaf: next(served) if is_data(leaf) else leaf, data) if replaceable else data
-        )
+        if not (served := call_back(receive, tensors, [spec for shard in specs for spec in shard] * replaceable)):
+            return data
+        return with_shards(data, [served[first : first + width] for first in range(0, len(served), width)])
+
+    def _spec(self, tensor: Any) -> Any:
+        """Of what may take its place. One replica's shard is shorter than the batch that a function is traced for."""
+        rows = tensor.shape[0] if self._session.reference.evaluated_rank is None else None
+        return tf.TensorSpec([rows, *tensor.shape[1:]], tensor.dtype)
 
     def _show_buffers(self) -> None:
         names, local = list(self._variables.named_buffers()), self._replicas.local()
@@ -97,7 +107,8 @@ class Graph:
         scaled, loss = self._replicas.unscaled.pop(place, (None, None))
         loss = loss if scaled is target else target
         loss = tf.add_n([tf.reduce_sum(tf.cast(part, tf.float32)) for part in tf.nest.flatten(loss)])
-        shown = learned if self._session.plan.observed.backward_passes else []
+        observed = self._session.plan.observed
+        shown = learned if observed.backward_passes or observed.own_gradients else []
         names = [self._variables.name_of(source) for source, _ in shown]
 
         def record(value: Any, *own: Any) -> None:
@@ -105,6 +116,14 @@ class Graph:
 
         call_back(record, [loss, *(tf.convert_to_tensor(gradient) for _, gradient in shown)])
         return gradients
+
+    def _average(
+        self, original: Any, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
+    ) -> Any:
+        if self._replicas.in_step and isinstance(global_batch_size, int):
+            recorder = self._replicas.local()[local_replica()].recorder
+            call_back(lambda: recorder.step.divisors.append(global_batch_size), [])
+        return original(per_example_loss, sample_weight, global_batch_size)
 
     def _iterate(self, original: Any, dataset: Any) -> Any:
         def begin() -> None:
@@ -118,8 +137,6 @@ class Graph:
     def _scalar(self, original: Any, name: str, data: Any, step: Any = None, *args: Any, **kwargs: Any) -> Any:
         replicas = self._replicas
         if tf.executing_eagerly() and replicas.are_declared and called_by_user() and not replicas.in_step:
-            for replica in replicas.local():
-                replica.settle()
             label = None if step is None else float(tf.identity(step))
             self._session.recorder.log(name, float(data), "tensorboard", label)
         return original(name, data, step, *args, **kwargs)

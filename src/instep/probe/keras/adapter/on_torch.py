@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from typing import Any
 
 import torch
 
 from instep.probe.events import KerasTakesOver
 from instep.probe.keras.adapter.replicas import Replicas
-from instep.probe.keras.adapter.settings import clips, describe
+from instep.probe.keras.adapter.settings import accumulates, clips, describe
 from instep.probe.keras.adapter.variables import Variables
-from instep.probe.keras.backends import batched_tensors
-from instep.probe.keras.events import Clipping
+from instep.probe.keras.backends import batched_tensors, with_arrays
+from instep.probe.keras.events import BatchRead, Clipping
 from instep.probe.keras.patches import module, wrap
 from instep.probe.keras.samples import Batch
 from instep.probe.session import Session
@@ -21,7 +23,10 @@ class OnTorch:
     def __init__(self, session: Session, replicas: Replicas, variables: Variables, package: Any) -> None:
         self._session, self._replicas, self._variables = session, replicas, variables
         self._before: dict[str, Any] = {}  # the weights of the update that is under way
-        wrap(package.Model, "compile", self._compile)
+        self._model: Any = None  # that got the latest batch
+        self._calls: Counter[str] = Counter()
+        # Not on Model: `load_model` leaves a model uncompiled whose `compile` is not the trainer's.
+        wrap(module("keras.src.trainers.trainer").BaseTrainer, "compile", self._compile)
         wrap(package.distribution.ModelParallel, "__init__", self._unsupported)
         for name in ("make_train_function", "make_test_function"):
             wrap(package.Model, name, self._watched)
@@ -29,6 +34,7 @@ class OnTorch:
         wrap(optimizer, "apply", self._apply)
         wrap(optimizer, "_clip_gradients", self._clip)
         wrap(module("keras.src.backend.torch.random"), "dropout", self._dropout)
+        wrap(package.optimizers.LossScaleOptimizer, "apply", self._apply_or_skip)
 
     def _unsupported(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._session.unsupported("keras.distribution.ModelParallel")
@@ -64,10 +70,12 @@ class OnTorch:
                 leaves = batched_tensors(data)
                 rows = len(leaves[0]) if leaves else 0
                 batch = Batch.of(list(map(_array, leaves))) if replica.is_watched else Batch(rows)
-                batch.arrays = ()
-                replica.receives(batch)
+                self._calls[name] += 1
+                self._model, batch.call = model, (name, self._calls[name])
+                served = self._session.events.send(BatchRead(replica, batch, lambda _: True, batch)).served
+                replica.receives(batch, served)
                 replica.sees_buffers(self._buffers())
-                logs = run([data])
+                logs = run([data if served is batch else with_arrays(data, served.arrays)])
             return logs
 
         each_batch.watched = True  # type: ignore[attr-defined]
@@ -78,8 +86,26 @@ class OnTorch:
         return {name: _array(buffer.value) for name, buffer in self._variables.named_buffers().items()}
 
     def _backward(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        self._replicas.local()[0].backward(float(loss.detach().sum()) if isinstance(loss, torch.Tensor) else None)
-        return original(loss, *args, **kwargs)
+        own: dict[str, Any] = {}
+
+        def keep(name: str, gradient: Any) -> None:
+            own[name] = _array(gradient)
+
+        # A tensor's hook runs before DistributedDataParallel's, which reduces the gradient.
+        shown = self._model.trainable_weights if self._model and self._session.plan.observed.own_gradients else []
+        named = {self._variables.name_of(one): one.value for one in shown if one.value.requires_grad}
+        hooks = [tensor.register_hook(functools.partial(keep, name)) for name, tensor in named.items()]
+        result = original(loss, *args, **kwargs)
+        for hook in hooks:
+            hook.remove()
+        self._replicas.local()[0].backward(float(loss.detach().sum()) if isinstance(loss, torch.Tensor) else None, own)
+        return result
+
+    def _apply_or_skip(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(scaler, *args, **kwargs)
+        if self._session.plan.observed.own_gradients and not accumulates(scaler.inner_optimizer):
+            self._replicas.local()[0].forget_skipped_update()
+        return result
 
     @torch.compiler.disable
     def _apply(self, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from instep.probe.keras.adapter.replicas import Replicas
-from instep.probe.keras.adapter.settings import clips, describe
+from instep.probe.keras.adapter.settings import accumulates, clips, describe
 from instep.probe.keras.adapter.variables import Variables, copy_on
 from instep.probe.keras.events import Clipping
 from instep.probe.keras.patches import call_back, in_xla, local_replica, module, wrap
@@ -28,6 +28,7 @@ class Optimizers:
             wrap(kind, "_all_reduce_sum_gradients", self._after)
             for scaler in (kind, package.optimizers.LossScaleOptimizer):
                 wrap(scaler, "scale_loss", self._scale_loss)
+            wrap(package.optimizers.LossScaleOptimizer, "apply", self._apply_or_skip)
             return
         kind = module("tf_keras.src.optimizers.optimizer").Optimizer
         legacy = module("tf_keras.src.optimizers.legacy.optimizer_v2").OptimizerV2
@@ -39,6 +40,13 @@ class Optimizers:
         scalers = module("tf_keras.src.mixed_precision.loss_scale_optimizer")
         for scaler in (scalers.LossScaleOptimizer, scalers.LossScaleOptimizerV3):
             wrap(scaler, "get_scaled_loss", self._scale_loss)
+            wrap(scaler, "apply_gradients", self._apply_or_skip)
+
+    def _apply_or_skip(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(scaler, *args, **kwargs)
+        if self._session.plan.observed.own_gradients and not accumulates(scaler.inner_optimizer):
+            call_back(self._replicas.local()[local_replica()].forget_skipped_update, [])
+        return result
 
     def _scale_loss(self, original: Any, optimizer: Any, loss: Any) -> Any:
         scaled = original(optimizer, loss)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from instep.probe.keras.adapter.workers import Workers
-from instep.probe.keras.events import Backward, BuffersSeen, StepEnded, Update, Updated
+from instep.probe.keras.events import Backward, BatchEvaluated, BuffersSeen, StepEnded, StepWritten, Update, Updated
 from instep.probe.keras.samples import Batch, Passes
 from instep.probe.keras.sketches import Arrays
 from instep.probe.recorder import Recorder
@@ -91,11 +91,13 @@ class Replica:
         self.batch: Batch | None = None  # as the script read it; it counts as evaluated unless a gradient follows
         self.served: Batch | None = None  # what the model got
         self.trained = 0  # batches
-        self.draws = 0  # of random numbers, for the current batch
+        self.backwards = 0  # passes, in the steps that have ended
+        self._draws = 0  # of random numbers, for the current batch
         self.evaluated_rows = 0
         self.over_budget = False
         self.turns = Turns()
         self.first_buffers: dict[str, Any] = {}
+        self._trained_before = 0  # this step
         self._starts_a_pass = False
         self._update: Update | None = None
         session.before_end += [self.settle, self.passes.write_unfinished]
@@ -111,17 +113,27 @@ class Replica:
 
     def receives(self, batch: Batch, served: Batch | None = None) -> None:
         self.settle()
-        self.batch, self.served, self.draws = batch, served or batch, 0
+        self.batch, self.served, self._draws = batch, served or batch, 0
+        self.recorder.evaluated = True  # unless a gradient follows
 
     def settle(self) -> None:
         """Counts the last batch as evaluated, if nothing was learned from it."""
         if self.batch and self.batch.rows:
             self.passes.add(self.batch, training=False)
             self.evaluated_rows += self.batch.rows
-            self.recorder.evaluated = True
+            self._send(BatchEvaluated(self, self.batch))
         if self.batch:
             self._starts_a_pass = False
         self.batch = None
+
+    def draws(self) -> tuple[int, int]:
+        """Numbers a draw, alike on both sides."""
+        self._draws += 1
+        return self.trained, self._draws
+
+    def calls_a_collective(self) -> None:
+        if self.batch:
+            self.batch.collectives += 1
 
     def sees_buffers(self, buffers: Arrays) -> None:
         if new := {name: values.copy() for name, values in buffers.items() if name not in self.first_buffers}:
@@ -152,16 +164,25 @@ class Replica:
         self.end_step(optimizer, rate)
         return self._send(StepEnded(self, self.turns.step, {name: weights[name] for name in update.weights})).assigned
 
+    def forget_skipped_update(self) -> None:
+        """After a loss scaler's turn, which has ended the step unless the gradient overflowed."""
+        self.recorder.step, self.trained = Step(0, 0.0), self._trained_before
+
     def end_step(self, optimizer: int, rate: float | None) -> None:
         plan, recorder, number = self._session.plan, self.recorder, self.turns.take(optimizer)
         step, recorder.step = recorder.step, Step(0, 0.0)
+        self.backwards, self._trained_before = self.backwards + step.backwards, self.trained
         if plan.steps is not None and number >= plan.steps:
-            self.over_budget = True
-            # With pinned weights a rank waits to be ended, which it can do from within a graph too.
-            if plan.controls.pinned_weights and all(replica.over_budget for replica in self._replicas.local()):
-                self._session.stop_at_budget()
+            self.stop()
             return
         step.step, step.epoch, step.time = number, recorder.epoch, time.perf_counter()
         step.lr = [] if rate is None else [rate]
         recorder.steps = number + 1
         recorder.write(step)
+        self._send(StepWritten(self, step))
+
+    def stop(self) -> None:
+        self.over_budget = True
+        # With pinned weights a rank waits to be ended, which it can do from within a graph too.
+        if self._session.plan.controls.pinned_weights and all(one.over_budget for one in self._replicas.local()):
+            self._session.stop_at_budget()

@@ -12,5 +12,9 @@ def describe(optimizer: Any) -> tuple[str, dict[str, list[float]]]:
     return type(optimizer).__name__, {name: [float(v)] for name, v in values.items() if isinstance(v, (int, float))}
 
 
+def accumulates(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "gradient_accumulation_steps", None))
+
+
 def clips(optimizer: Any) -> bool:
     return any(getattr(optimizer, name, None) for name in ("clipnorm", "clipvalue", "global_clipnorm"))

@@ -32,7 +32,8 @@ def turn_compiler_off(session: Session, package: Any) -> None:
 
     wrap(package.Model, "fit", fit)
     if package.backend.backend() == "torch":
-        wrap(package.Model, "compile", lambda original, *a, **k: original(*a, **{**k, "jit_compile": False}))
+        trainer = module("keras.src.trainers.trainer").BaseTrainer  # `load_model` minds a `compile` of Model's own
+        wrap(trainer, "compile", lambda original, *a, **k: original(*a, **{**k, "jit_compile": False}))
 
 
 def turn_dropout_off_on_torch(session: Session) -> None:
@@ -53,6 +54,15 @@ def reset_statistics(session: Session) -> None:
         event.assigned.update({name: first[name] for name in session.facts.batchnorm_buffers if name in first})
 
     session.events.on(StepEnded, reset)
+
+
+def ignore_the_batch(package: Any) -> None:
+    """BatchNorm goes by its moving statistics, so that a sample's loss is the same on any replica."""
+
+    def call(original: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        return original(layer, inputs, False, mask)
+
+    wrap(batchnorm_class(package), "call", call)
 
 
 class BatchNormByRank:

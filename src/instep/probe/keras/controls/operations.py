@@ -1,15 +1,11 @@
-"""Controls on TensorFlow's operations: dropout, noise, XLA, TF32 and kinks."""
+"""Controls on TensorFlow's operations: dropout, XLA, TF32 and kinks."""
 
 from __future__ import annotations
 
 import inspect
 from typing import Any
 
-import numpy as np
-
-from instep.probe.keras.adapter.replicas import Replicas
-from instep.probe.keras.events import Draw
-from instep.probe.keras.patches import call_back, local_replica, module, wrap
+from instep.probe.keras.patches import module, wrap
 from instep.probe.session import Session
 from instep.records.facts import Applied
 
@@ -24,31 +20,6 @@ def turn_dropout_off(session: Session) -> None:
         return module("tensorflow").convert_to_tensor(x)
 
     wrap(module(f"{_OPS}.nn_ops"), "_dropout", dropout)
-
-
-def seed_noise(session: Session, replicas: Replicas) -> None:
-    """Within a step, a sample's random numbers come from its fingerprint, wherever in the batch it stands."""
-
-    def replace(event: Draw) -> None:
-        if (method := event.numpy_method) is None:
-            return
-        replica, dtype = replicas.local()[local_replica()], event.value.dtype.as_numpy_dtype
-        session.applied(Applied.SEEDED_NOISE)
-
-        def draw(shape: Any) -> list[Any]:
-            replica.draws += 1
-            marks, call = replica.served.marks if replica.served else [], [replica.trained, replica.draws]
-            if len(shape) and shape[0] == len(marks):
-                rows = [getattr(np.random.RandomState([mark, *call]), method)(shape[1:]) for mark in marks]
-                return [np.array(rows, dtype).reshape(shape)]
-            if np.prod(shape) > 1:  # it may still depend on the batch, in a way that can't be told
-                session.unmatched(f"TensorFlow's {event.operation}")
-            return [np.array(getattr(np.random.RandomState(call), method)(shape), dtype)]
-
-        event.value = call_back(draw, [module("tensorflow").shape(event.value)], [event.value])[0]
-        event.is_matched = True
-
-    session.events.on(Draw, replace)
 
 
 def turn_xla_off() -> None:

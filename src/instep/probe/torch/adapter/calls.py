@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
+from instep.probe import frames
 from instep.probe.hooks import substitute, wrap, wrap_once_imported
 from instep.probe.session import Session
 from instep.probe.torch.adapter.models import Models
-from instep.probe.torch.compilers import untraced
+from instep.probe.torch.compilers import is_real, untraced
 from instep.probe.torch.events import (
     BatchNormalised,
     Clipping,
@@ -21,14 +23,21 @@ from instep.probe.torch.events import (
     HalfReduction,
     Materialised,
     PlateauDecision,
+    Reduced,
     SchedulerMade,
     WrappedInDdp,
 )
 from instep.probe.torch.sketches import HALF
 
-_COLLECTIVES = ["all_reduce", "reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "gather"]
-_COLLECTIVES += ["gather_object", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"]
-_NEWER_COLLECTIVES = ["all_gather_single", "reduce_scatter_single"]
+COLLECTIVES = ["all_reduce", "reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "gather"]
+COLLECTIVES += ["gather_object", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"]
+NEWER_COLLECTIVES = ["all_gather_single", "reduce_scatter_single"]
+_FEW = 64
+
+
+def _are_few_numbers(tensor: Any) -> bool:
+    """Gradients are off within a custom function, whose backward pass may make a collective too."""
+    return is_real(tensor) and torch.is_grad_enabled() and not tensor.requires_grad and tensor.numel() <= _FEW
 
 
 def install(session: Session, models: Models) -> None:
@@ -37,13 +46,21 @@ def install(session: Session, models: Models) -> None:
     def collective(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             events.send(Collective(name, args[0] if args else None))
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+        if name == "all_reduce" and result is None and args and events.is_heard(Reduced) and _are_few_numbers(args[0]):
+            is_a_sum = (args[1] if len(args) > 1 else kwargs.get("op", dist.ReduceOp.SUM)) == dist.ReduceOp.SUM
+            events.send(Reduced(frames.position(sys._getframe()), args[0], is_a_sum))
+        return result
 
-    def clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    def clip(is_by_norm: bool, original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         if not torch.compiler.is_compiling():
-            events.send(Clipping(parameters))
+            events.send(Clipping(parameters, kwargs.get("max_norm", next(iter(args), None)) if is_by_norm else None))
         return original(parameters, *args, **kwargs)
+
+    def clip_by_accelerate(original: Any, accelerator: Any, parameters: Any, max_norm: Any, *a: Any, **k: Any) -> Any:
+        events.send(Clipping([], max_norm))  # under DeepSpeed it gets no further
+        return original(accelerator, parameters, max_norm, *a, **k)
 
     def wrap_in_ddp(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -83,9 +100,9 @@ def install(session: Session, models: Models) -> None:
         return seen
 
     if events.is_heard(Collective) and dist.is_available():
-        for name in _COLLECTIVES:
+        for name in COLLECTIVES:
             wrap(dist, name, functools.partial(collective, name))
-        for name in _NEWER_COLLECTIVES:
+        for name in NEWER_COLLECTIVES:
             wrap(dist, name, functools.partial(collective, name), optional=True)
     if events.is_heard(HalfReduction):
         wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", reduce_otherwise)
@@ -99,8 +116,9 @@ def install(session: Session, models: Models) -> None:
             (nn.utils, "clip_grad_value_"),
             (nn.utils.clip_grad, "clip_grad_norm_"),
         ):
-            wrap(owner, name, clip)
-        wrap(nn.utils, "clip_grads_with_norm_", clip, optional=True)
+            wrap(owner, name, functools.partial(clip, name == "clip_grad_norm_"))
+        wrap(nn.utils, "clip_grads_with_norm_", functools.partial(clip, True), optional=True)
+        wrap_once_imported("accelerate.accelerator:Accelerator.clip_grad_norm_", clip_by_accelerate, optional=True)
     if events.is_heard(WrappedInDdp):
         wrap(nn.parallel.DistributedDataParallel, "__init__", wrap_in_ddp)
     if events.is_heard(Materialised):

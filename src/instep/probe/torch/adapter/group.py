@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,13 +17,10 @@ from instep.probe.events import RankKnown
 from instep.probe.hooks import wrap, wrap_once_imported
 from instep.probe.session import Session
 from instep.probe.torch.adapter.shutdown import let_gloo_settle
+from instep.records.folders import write_whole
+from instep.records.plan import Plan
 
 _UNSUPPORTED = {
-    "deepspeed:initialize": "DeepSpeed",
-    "torch.distributed.tensor.parallel:ColwiseParallel.__init__": "tensor parallelism",
-    "torch.distributed.tensor.parallel:RowwiseParallel.__init__": "tensor parallelism",
-    "torch.distributed.pipelining.stage:_PipelineStageBase.__init__": "pipeline parallelism",
-    "torch.distributed.fsdp:FullyShardedDataParallel.__init__": "FSDP1 (FSDP2's fully_shard is supported)",
     "torch.distributed.algorithms.join:Join.__enter__": "uneven inputs under Join",
     "torch.distributed.algorithms.model_averaging.averagers:ModelAverager.__init__": "weight averaging",
     "torch.optim:LBFGS.__init__": "LBFGS, whose steps depend on each other",
@@ -65,13 +63,11 @@ class Group:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         rank = given.get("rank", -1)
         world = given.get("world_size", -1)
-        is_bound = plan.force_ranks or (plan.layout == "ranks" and "RANK" in os.environ)
-        if world is not None and world > 0 and world != plan.ranks and is_bound:
-            sys.exit(
-                f"instep: the script asks for a process group of {world} ranks, whatever it is told; this side has "
-                f"{plan.ranks}. Read WORLD_SIZE, or pass the script's own option for it (for the reference: "
-                "--reference-args, or `reference: {args: [...]}` in a suite)."
-            )
+        is_bound = plan.force_ranks or (plan.layout == "ranks" and "TORCHELASTIC_RUN_ID" in os.environ)
+        if world is None or world < 1:
+            world = int(os.environ.get("WORLD_SIZE") or plan.ranks) if plan.layout == "ranks" else plan.ranks
+        if world != plan.ranks and is_bound:
+            refuse_count(plan, world)
         if port := os.environ.get("INSTEP_PORT"):
             # A port written into the script would clash with the other side's, and with other runs.
             os.environ["MASTER_PORT"] = port
@@ -89,6 +85,17 @@ class Group:
         self._session.last_line = frames.position(sys._getframe())
         let_gloo_settle()
         return original(*args, **kwargs)
+
+
+def refuse_count(plan: Plan, asked: int) -> NoReturn:
+    """Ends a script that wants another number of ranks than this side has."""
+    message = (
+        f"The script asks for {asked} ranks, and this side has {plan.ranks}. Have it read WORLD_SIZE or "
+        "torch.cuda.device_count(), or pass its own option for that (for the reference: --reference-args, or "
+        "`reference: {args: [...]}` in a suite)."
+    )
+    write_whole(plan.files.message("count", 0), json.dumps(message))
+    sys.exit(f"instep: {message}")
 
 
 def is_joined() -> bool:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import json
 import os
-import re
 import sys
 from typing import Any
 
 import torch
 
+from instep.probe.events import OptionsParsed
 from instep.probe.hooks import wrap, wrap_once_imported
 from instep.probe.session import Session
-from instep.probe.torch.adapter.group import is_joined
+from instep.probe.torch.adapter.group import is_joined, refuse_count
+from instep.records.folders import write_whole
 
-_NAMED_LIKE_A_WORLD = re.compile(r"world|nproc|n_?gpu|(n|num)_?(gpu|proc|rank|replica|device)|^(size|ranks|gpus|ws|n)$")
 _TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID")
 _ASKED = "INSTEP_SPAWN_ASKED"
 
@@ -25,6 +26,8 @@ class Launchers:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._options: dict[str, int] = {}
+        session.events.on(OptionsParsed, self._note_options)
         if "INSTEP_HOST" not in os.environ and "MASTER_PORT" in os.environ:
             os.environ.update(INSTEP_HOST=os.environ["MASTER_ADDR"], INSTEP_PORT=os.environ["MASTER_PORT"])
         spawn = sys.modules["torch.multiprocessing.spawn"]
@@ -40,6 +43,11 @@ class Launchers:
             wrap_once_imported(f"{connector}.__init__", self._lightning, optional=True)
             wrap_once_imported(f"{fabric}.connector:_Connector.__init__", self._lightning, optional=True)
             wrap_once_imported(f"{fabric}.fabric:Fabric._validate_launched", self._fabric_run, optional=True)
+
+    def _note_options(self, event: OptionsParsed) -> None:
+        """One of them may hold the number of ranks."""
+        self._options.update(event.values)
+        write_whole(self._session.files.message("options", self._session.recorder.rank), json.dumps(self._options))
 
     def _become_launcher(self) -> None:
         """The script starts its own ranks, so one copy of it is enough."""
@@ -57,17 +65,20 @@ class Launchers:
         if is_joined() or "torch.distributed.launcher.api" in sys._getframe(2).f_globals["__name__"]:
             return original(fn, args, nprocs, *rest, **kwargs)
         self._become_launcher()
+        places = [place for place, value in enumerate(args) if type(value) is int and value == nprocs]
+        write_whole(plan.files.message("spawn", 0), json.dumps(places))
         if plan.force_ranks and nprocs != plan.ranks:
+            if (place := plan.count_argument) is None or place not in places:
+                refuse_count(plan, nprocs)
             os.environ[_ASKED] = str(nprocs)
-            names = list(inspect.signature(fn).parameters)[1:] + [""] * len(args)
-            args = tuple(_resized(name, value, nprocs, plan.ranks) for name, value in zip(names, args, strict=False))
-            nprocs = plan.ranks
+            args, nprocs = (*args[:place], plan.ranks, *args[place + 1 :]), plan.ranks
         return original(fn, args, nprocs, *rest, **kwargs)
 
     def _spawned(self, original: Any, fn: Any, index: int, args: Any, error_file: str) -> None:
         self._session.become_rank(index)
-        if asked := os.environ.get(_ASKED):
-            _resized("", getattr(fn, "__globals__", {}), int(asked), self._session.plan.ranks)
+        asked = int(os.environ.get(_ASKED, 0))
+        if asked and any(type(value) is int and value == asked for value in getattr(fn, "__globals__", {}).values()):
+            refuse_count(self._session.plan, asked)  # the script may go by that too
         original(lambda *given: self._run_and_record(fn, *given), index, args, error_file)
 
     def _start_process(self, original: Any, process: Any) -> Any:
@@ -78,14 +89,6 @@ class Launchers:
             rank = next((value for name, value in given.items() if name.endswith("rank") and type(value) is int), None)
             if rank is not None:
                 self._become_launcher()
-                plan = self._session.plan
-                if plan.force_ranks:
-                    for name, value in given.items():
-                        if type(value) is int and _NAMED_LIKE_A_WORLD.search(name.lower()):
-                            given[name] = plan.ranks
-                    process._args, process._kwargs = (), given
-                    if rank >= plan.ranks:
-                        process._target, process._kwargs = int, {}  # a process that does nothing, and can be joined
                 process.instep_rank = rank
         return original(process)
 
@@ -141,13 +144,3 @@ class Launchers:
             kwargs["devices"] = plan.ranks
             os.environ["MASTER_PORT"] = os.environ.get("INSTEP_PORT", "")
         return original(*args, **kwargs)
-
-
-def _resized(name: Any, value: Any, old: int, new: int, depth: int = 1) -> Any:
-    if type(value) is int:
-        return new if value == old and _NAMED_LIKE_A_WORLD.search(str(name).lower()) else value
-    inner = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-    if depth and isinstance(inner, dict):
-        for key, item in list(inner.items()):
-            inner[key] = _resized(key, item, old, new, depth - 1)
-    return value

@@ -19,7 +19,7 @@ from instep.probe.torch import fingerprints
 from instep.probe.torch.adapter.identities import Identities
 from instep.probe.torch.adapter.passes import Passes
 from instep.probe.torch.data import Epoch, Fetched, Loader, Order, length_of, plain
-from instep.probe.torch.events import Batch, LengthAsked, PassBegins, WholeBatch
+from instep.probe.torch.events import ENDED, Batch, LengthAsked, PassBegins, WholeBatch
 from instep.records.trace import Pass
 
 _MOST_FIRST_BATCHES = 64  # of a pass that are fingerprinted, where only the first steps are looked at
@@ -61,7 +61,7 @@ class Loaders:
 
     def _make(self, original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
-        self._identities.identify(loader)
+        self._session.recorder.called("makes-the-loader", self._identities.identify(loader)[0])
 
     def _tap(self, loader: Any) -> Any:
         if not loader._auto_collation:
@@ -122,9 +122,9 @@ class Loaders:
         try:
             own = original(iterator)
         except StopIteration:
-            own = None
+            own = ENDED
         epoch.record.batch_size = epoch.record.batch_size or len(fingerprints.of_rows(own).marks)
-        if (served := self._session.events.send(WholeBatch(epoch, ordinal, own)).data) is None:
+        if (served := self._session.events.send(WholeBatch(epoch, ordinal, own)).data) is ENDED:
             self._end(epoch)
             raise StopIteration
         marks, content = fingerprints.of_rows(served)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +29,13 @@ from instep.probe.torch.events import (
     NestedBackward,
     StepEnded,
     StepInputs,
+    Stepped,
+    TrialsEnded,
     Update,
     Updated,
     UpdateSkipped,
 )
+from instep.probe.torch.fingerprints import tensors_in
 from instep.probe.turns import Turns
 from instep.records.trace import Step
 
@@ -59,6 +64,8 @@ class Loop:
         self._optimizers: dict[int, int] = {}
         self._turns = Turns()
         self._depth = 0
+        self._number = 0  # of the optimizer whose turn it is
+        self._portions: int | None = None  # so far, within `one_step`
         self._in_backward = False
         self._aside = False
         self._lr: list[float] = []
@@ -73,13 +80,15 @@ class Loop:
         if self._sees_updates:
             wrap(torch.optim.Optimizer, "zero_grad", untraced(self._zero_gradients))
         session.events.on(KerasTakesOver, self._stand_aside)
+        session.events.on(TrialsEnded, lambda _: self._calls.clear())
 
     def _stand_aside(self, _: KerasTakesOver) -> None:
         self._aside = True
         self._hook.remove()
 
     def _forward(self, module: nn.Module, inputs: Any) -> None:
-        if self._in_backward or self._fetching.active:
+        # Activation checkpointing repeats calls, also within `torch.autograd.grad`.
+        if self._in_backward or self._fetching.active or torch._C._current_graph_task_id() != -1:
             return
         recorder = self._recorder
         if recorder.header is None and self._plan.layout == "ranks" and os.getpid() == self._first_process:
@@ -93,7 +102,8 @@ class Loop:
         if forward.with_gradients:
             # A call in evaluation mode belongs to the step only if it was the model's last before the backward pass.
             self._calls = [seen for seen in self._calls if seen.training_mode or seen.module != id(module)]
-            if forward.samples.marks:
+            is_a_later_stage = self._session.facts.pipelined and any(t.requires_grad for t in tensors_in(inputs))
+            if forward.samples.marks and not is_a_later_stage:
                 forward.place = len(self._pending.inputs) + len(self._calls)
                 self._calls.append(_Call(id(module), module.training, *forward.samples))
         self._send(forward)
@@ -103,10 +113,11 @@ class Loop:
             self._send(NestedBackward())
         if self._aside or self._in_backward:
             return original(tensors, *args, **kwargs)
-        if isinstance(tensors, torch.Tensor) and tensors.numel() == 1:
-            self._pending.losses.append(tensors.detach() / self._loss_scale if self._scaled else tensors.detach())
+        if len(losses := list(tensors_in(tensors))) == 1 and losses[0].numel() == 1:
+            loss = losses[0].detach()
+            self._pending.losses.append(loss / self._loss_scale if self._scaled else loss)
         self._count_batch()
-        self._send(Backward())
+        self._send(Backward(tensors))
         self._in_backward = True
         try:
             return original(tensors, *args, **kwargs)
@@ -121,14 +132,16 @@ class Loop:
             self._group.declare()
         pending, passes, calls = self._pending, self._passes, self._calls
         pending.backwards += 1
-        if calls:
+        if self._session.facts.pipelined:  # micro-batches go forward and backward in any order
+            self._rows_per_backward = sum(len(call.rows) for call in calls if call.module == calls[0].module)
+        elif calls:
             self._rows_per_backward = len(calls[0].rows)
         batches = passes.consume(self._rows_per_backward if calls else None)
         pending.samples += batches[0].samples if batches else self._rows_per_backward * (not passes.in_use())
         if calls:
             first = calls[0]
             if not batches and first.module == pending.model and first.rows not in pending.inputs:
-                pending.samples += passes.consume_more(len(first.rows))
+                pending.samples += passes.consume_more(self._rows_per_backward)
             pending.model = pending.model or first.module
         if self._session.is_watching():
             pending.fetched += [mark for batch in batches for mark in batch.fingerprints]
@@ -162,20 +175,37 @@ class Loop:
         self._pending = StepInputs()
         self._send(UpdateSkipped())
 
+    @contextlib.contextmanager
+    def one_step(self, optimizer: Any) -> Iterator[None]:
+        """For an engine that calls its optimizer on one portion of the weights after another, or not at all."""
+        self._portions, self._lr = 0, _rates(optimizer)
+        yield
+        portions, self._portions = self._portions, None
+        if portions:
+            self._end_turn()
+        else:
+            self._skip()
+
+    def _take_turn(self, optimizer: Any) -> None:
+        if self._turns.step == 0:
+            self._group.declare()
+        self._number = self._optimizers.setdefault(id(optimizer), len(self._optimizers))
+        step = self._turns.take(self._number)
+        is_over = self._plan.steps is not None and step >= self._plan.steps
+        if is_over or (self._session.facts.unsupported and self._plan.controls.pinned_weights):
+            self._session.stop_at_budget()
+
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         self._depth += 1
         if self._depth > 1:  # ZeRO and other wrappers call an inner optimizer
             return None
-        if self._turns.step == 0:
-            self._group.declare()
-        number = self._optimizers.setdefault(id(optimizer), len(self._optimizers))
-        step = self._turns.take(number)
-        is_over = self._plan.steps is not None and step >= self._plan.steps
-        if is_over or (self._session.facts.unsupported and self._plan.controls.pinned_weights):
-            self._session.stop_at_budget()
-        self._lr = [float(settings["lr"]) for settings in optimizer.param_groups if settings.get("lr") is not None]
+        if not self._portions:
+            self._take_turn(optimizer)
+        if self._portions is None:
+            self._lr = _rates(optimizer)
         if not self._sees_updates:
             return None
+        number = self._number
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if not callable(closure):
             self._send(Update(optimizer, number))
@@ -195,6 +225,13 @@ class Loop:
         if self._sees_updates and bool(getattr(optimizer, "found_inf", False)):  # a fused optimizer skips for itself
             self._skip()
             return
+        self._send(Stepped(self._turns.step))
+        if self._portions is None:
+            self._end_turn()
+        else:
+            self._portions += 1
+
+    def _end_turn(self) -> None:
         if not self._pending.backwards and self._turns.is_first:  # the gradients came from torch.autograd.grad
             self._count_batch()
         recorder, inputs, self._pending = self._recorder, self._pending, StepInputs()
@@ -203,3 +240,7 @@ class Loop:
         if not self._session.is_watching():
             self._hook.remove()
         self._send(StepEnded(record, self._turns.is_first))
+
+
+def _rates(optimizer: Any) -> list[float]:
+    return [float(settings["lr"]) for settings in optimizer.param_groups if settings.get("lr") is not None]

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from instep.library.values import is_instance
 from instep.probe import frames
 from instep.probe.hooks import wrap
 from instep.probe.session import Session
+from instep.records.facts import including
 
-_WRAPPED_AS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+WRAPPED_AS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 UNNAMED = "unnamed"  # a layer without weights, or one that torch.compile is tracing
 
 
@@ -27,6 +29,9 @@ class Models:
         self._places: list[tuple[Any, str, str]] = []  # each named weight's table and key there, and its name
         self._adopted: set[int] = set()
         self._roots: dict[int, str] = {}  # each model's prefix
+        self._paths: dict[int, str] = {}  # of the modules, by id
+        self._own_names: set[str] = set()  # before placements replace any
+        self.stage_of: dict[int, int] = {}  # in one of torch's pipelines, by the module's id
 
         def track(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
             if not torch.compiler.is_compiling():
@@ -44,6 +49,10 @@ class Models:
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._named[id(tensor)][1] if id(tensor) in self._named else None
+
+    def path_of(self, module: object) -> str | None:
+        """A model's own is its class's name."""
+        return self._paths.get(id(module)) if self._modules.get(id(module)) is module else None
 
     def name_in_place(self, tensor: torch.Tensor) -> str | None:
         """The name of the weight that this tensor is, or stands in for just now."""
@@ -101,21 +110,28 @@ class Models:
     def _name(self, root: nn.Module) -> None:
         walked = list(_walk(root, "", set()))
         own: dict[int, tuple[torch.Tensor, str]] = {}
+        aliases = []
         for path, module in walked:
             for name, tensor in module._parameters.items():
-                if tensor is not None:
-                    own.setdefault(id(tensor), (tensor, path + name))
+                if tensor is not None and own.setdefault(id(tensor), (tensor, path + name))[1] != path + name:
+                    aliases.append((path + name, own[id(tensor)][1]))
         prefix = next((self._named[key][2] for key in own if key in self._named), None)
         if prefix is None:
-            taken = set(self.parameters())
+            taken = self._own_names if self._session.placements else set(self.parameters())
             clash = id(root) not in self._roots and any(name in taken for _, name in own.values())
             prefix = _label(walked, taken) if clash else self._roots.get(id(root), "")
         self._roots[id(root)] = prefix
+        self._own_names |= {prefix + name for _, name in own.values()}
+        core = type([module for path, module in walked if not path][-1]).__name__
+        self._paths |= {id(module): (prefix + path)[:-1] or core for path, module in walked}
         as_candidate = self._candidates_names(
             [(prefix + name, _shape(tensor)) for tensor, name in own.values()], self._session.reference.weights
         )
         for key, (tensor, name) in own.items():
+            if placed := self._session.placements.get(prefix + name):
+                as_candidate[prefix + name] = placed.name
             self._named.setdefault(key, (tensor, as_candidate.get(prefix + name, prefix + name), prefix))
+        self._record_structure([module for _, module in walked], prefix, aliases)
         tables = (module._parameters for _, module in walked)
         self._places += [
             (table, key, name) for table in tables for key, t in table.items() if (name := self.name_of(t))
@@ -127,6 +143,20 @@ class Models:
         for module, key, name in held:
             self._buffers.setdefault((id(module), key), (module, as_candidate.get(name, name)))
 
+    def _record_structure(self, modules: list[nn.Module], prefix: str, aliases: list[tuple[str, str]]) -> None:
+        """What it takes to pair the weights of a split model with the reference's."""
+        facts, root = self._session.facts, modules[0]
+        facts.placed = bool(self._session.placements)
+        facts.aliases = including(facts.aliases, *((prefix + alias, prefix + name) for alias, name in aliases))
+        place = self.stage_of.get(id(root), list(self._roots).index(id(root)))
+        if prefix not in dict(facts.chunks):
+            facts.chunks += ((prefix, place),)
+        usual, strays = dict(facts.chunks)[prefix], dict[str, int]()
+        for module in modules:
+            if (own := self.stage_of.get(id(module), place)) != usual:
+                strays |= {name: own for tensor in module._parameters.values() if (name := self.name_of(tensor))}
+        facts.strays = tuple((strays | dict(facts.strays)).items())
+
     def _candidates_names(self, own: list[tuple[str, list[int]]], theirs: dict[str, list[int]]) -> dict[str, str]:
         """A refactored reference takes the candidate's names, as they seed the pins: the next unused of each shape."""
         if all(name in theirs for name, _ in own):
@@ -136,6 +166,14 @@ class Models:
         if [shape for _, shape in free] != [shape for _, shape in own]:
             return {}
         return {name: other for (name, _), (other, _) in zip(own, free, strict=True)}
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part and part not in WRAPPED_AS)
+
+
+def is_engine(module: nn.Module) -> bool:
+    return is_instance(module, "deepspeed.runtime.engine", "DeepSpeedEngine")
 
 
 def keeps_instance_statistics(module: nn.Module) -> bool:
@@ -159,8 +197,9 @@ def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, n
         seen.add(id(module))
         yield path, module
         is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        is_wrapper = is_wrapper or is_engine(module)
         for name, child in _children(module).items():
-            yield from _walk(child, path if is_wrapper or name in _WRAPPED_AS else f"{path}{name}.", seen)
+            yield from _walk(child, path if is_wrapper or name in WRAPPED_AS else f"{path}{name}.", seen)
 
 
 def _shape(tensor: torch.Tensor) -> list[int]:

@@ -11,15 +11,14 @@ from torch import nn
 from instep.probe import pins
 from instep.probe.hooks import wrap
 from instep.probe.session import Session
+from instep.probe.torch.adapter.holdings import Holdings, Weight
 from instep.probe.torch.adapter.models import Models
 from instep.probe.torch.events import Backward, Forward, TrainedForward, Update, Updated, WrappedInDdp
-from instep.probe.torch.sketches import rms
 
 
 @dataclass(frozen=True, eq=False)
 class Trained:
-    name: str
-    tensor: Any
+    weight: Weight
     size: float  # at its first update
 
 
@@ -28,13 +27,15 @@ class Weights:
 
     def __init__(self, session: Session, models: Models) -> None:
         self._events, self._models = session.events, models
+        self._whole_sizes = session.plan.controls.whole_sizes
+        self.holdings = Holdings(session, models)
         self.stepping: list[Trained] = []  # those of the optimizer whose turn it is
         self.stale = 0  # how many more it holds, which belong to no model
         self.held: set[int] = set()  # by any optimizer
         self.addresses: set[int] = set()  # of the trained tensors' memory
         self.first_buffers: dict[str, torch.Tensor] = {}  # after the update that follows, only BatchNorm's have values
         self.have_begun = False  # an optimizer has had a turn with some of them
-        self._trained: dict[int, Trained] = {}
+        self._trained: dict[int, list[Trained]] = {}  # by the id of their holder
         self._bystanders: dict[int, nn.Module] = {}
         self._has_new_buffers = False
         self._following = False
@@ -86,17 +87,19 @@ class Weights:
         models.name_all(tensor for _, tensor in fresh if tensor.grad is not None)
         self.stale = 0
         for place, tensor in fresh:
-            name = models.name_of(tensor)
-            if tensor.grad is not None or (name and tensor.requires_grad):
-                trained[id(tensor)] = Trained(
-                    name or f"optimizer{event.number}.{place}", tensor, pins.size(rms(tensor))
-                )
+            has_gradient = tensor.grad is not None
+            weights = self.holdings.of(tensor, f"optimizer{event.number}.{place}" if has_gradient else None)
+            if weights and (has_gradient or tensor.requires_grad):
+                trained[id(tensor)] = [Trained(weight, self._size(weight)) for weight in weights]
                 if type(tensor.data) is torch.Tensor:
                     self.addresses.add(tensor.data_ptr())
-            elif name is None:
+            elif not (weights or models.name_of(tensor)):
                 self.stale += 1
-        self.stepping = [trained[id(tensor)] for tensor in held if id(tensor) in trained]
+        self.stepping = [one for tensor in held for one in trained.get(id(tensor), ())]
         self.have_begun = self.have_begun or bool(self.stepping or models.parameters() or self.first_buffers)
+
+    def _size(self, weight: Weight) -> float:
+        return self._whole_sizes.get(weight.name) or pins.size(weight.values().rms())
 
     def _updated(self, _: Updated) -> None:
         if self._has_new_buffers:

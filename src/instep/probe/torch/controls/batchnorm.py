@@ -73,9 +73,9 @@ class BatchNormByRank:
         plan = self._session.reference
         if plan.merged < 2 or not {self._models.layer_of(weight), UNNAMED} & set(plan.batchnorm_layers):
             return []
-        # A trial call, as for finding a layer's shape, has the same size on both sides and is no global batch.
-        is_trial = not self._session.recorder.steps and not self._shards.are_located() and size in plan.batchnorm_sizes
-        return [] if is_trial else self._shards.split(size)
+        # A trial call has the same size on both sides, as has a batch of a script that accumulates more when alone.
+        is_one_ranks = not self._shards.are_located() and size in plan.batchnorm_sizes
+        return [] if is_one_ranks else self._shards.split(size)
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """A compiled graph can't follow shards that change from step to step."""

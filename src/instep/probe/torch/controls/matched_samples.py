@@ -14,7 +14,7 @@ from torch.utils import data
 from instep.probe.session import Session
 from instep.probe.torch.data import Exported, Loader, Order, length_of, plain
 from instep.probe.torch.events import LengthAsked, PassBegins, StepEnded
-from instep.records.reference import CandidateLoader, CandidatePass
+from instep.records.reference import CandidateLoader, CandidatePass, redealt
 
 
 class MatchedSamples:
@@ -60,7 +60,8 @@ class MatchedSamples:
         step = event.record
         wanted = self._session.reference.first_step_samples if step.step == 0 and event.is_first_turn else None
         facts = self._session.facts
-        if wanted and step.samples and (abs(step.samples - wanted) >= 1 or (facts.given_option and facts.enlarged)):
+        may_be_told = facts.enlarged and (facts.given_option or self._session.reference.has_other_options)
+        if wanted and step.samples and (abs(step.samples - wanted) >= 1 or may_be_told):
             facts.wrong_batch = True
             self._session.stop_at_budget()
 
@@ -109,12 +110,14 @@ class MatchedSamples:
 
     def _regrouped(self, theirs: CandidatePass, own_size: int | None) -> Iterator[Order]:
         """The samples of one of the candidate's training epochs, in the batches of this rank of the reference."""
-        rank, world = self._session.recorder.rank, self._session.recorder.world
+        rank, world = self._session.seat
         per_rank = [self._served(*place) for place in theirs.numbers]
         rounds = [[batch for batch in column if batch] for column in itertools.zip_longest(*per_rank)]
         take, give, deal = theirs.take, theirs.give * world, self._session.reference.deal
         if deal == "redealt":
-            yield from (Order([index for batch in batches for index in batch][rank::world]) for batches in rounds)
+            for batches in rounds:
+                samples = [index for batch in batches for index in batch]
+                yield Order(samples[place] for place in redealt(len(samples), rank, world))
             return
         if deal == "replayed" and take == give:
             for number, batches in enumerate(rounds):

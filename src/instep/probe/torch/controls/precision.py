@@ -16,6 +16,8 @@ from instep.probe.torch.events import Forward
 from instep.probe.torch.sketches import HALF
 from instep.records.facts import Applied
 
+_DEEPSPEEDS_PRECISIONS = ("fp16", "bf16", "bfloat16", "torch_autocast")
+
 
 def leave_out_hooks(session: Session, kind: str) -> None:
     """DDP's hooks that compress the gradients, by a part of their name."""
@@ -27,6 +29,14 @@ def leave_out_hooks(session: Session, kind: str) -> None:
             original(wrapper, state, hook)
 
     wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", register)
+
+
+def turn_tf32_off() -> None:
+    """By both sets of flags: the older ones leave convolutions to the newer, and torch raises where they disagree."""
+    backends = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        backends.fp32_precision = backends.cudnn.fp32_precision = "ieee"
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = False
 
 
 def install(session: Session, models: Models) -> None:
@@ -75,6 +85,12 @@ def install(session: Session, models: Models) -> None:
         for setting in dataclasses.fields(policy):
             object.__setattr__(policy, setting.name, full(getattr(policy, setting.name)))
 
+    def engine_settings(original: Any, config: Any, settings: dict[str, Any]) -> None:
+        if any((settings.get(name) or {}).get("enabled") is True for name in _DEEPSPEEDS_PRECISIONS):
+            applied(session, Applied.NO_MIXED_PRECISION)
+        left_out = (*_DEEPSPEEDS_PRECISIONS, "communication_data_type", "data_types")
+        original(config, {name: value for name, value in settings.items() if name not in left_out})
+
     def scaler(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if self.is_enabled():  # near overflow, the sides would skip different steps
@@ -82,7 +98,7 @@ def install(session: Session, models: Models) -> None:
 
     def without_tf32(event: Forward) -> None:
         if event.with_gradients:
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+            turn_tf32_off()
 
     if session.plan.gpu:
         session.events.on(Forward, without_tf32)
@@ -95,5 +111,7 @@ def install(session: Session, models: Models) -> None:
     wrap(nn.parallel.DistributedDataParallel, "__init__", ddp)
     leave_out_hooks(session, "16_compress")
     wrap(torch.optim.Optimizer, "add_param_group", optimizer_group)
-    wrap_once_imported("torch.distributed.fsdp:MixedPrecisionPolicy.__init__", sharding_policy, optional=True)
+    for policy in ("MixedPrecisionPolicy", "MixedPrecision"):
+        wrap_once_imported(f"torch.distributed.fsdp:{policy}.__init__", sharding_policy, optional=True)
+    wrap_once_imported("deepspeed.runtime.config:DeepSpeedConfig._initialize_params", engine_settings)
     wrap(torch, "set_float32_matmul_precision", lambda original, precision: original("highest"))

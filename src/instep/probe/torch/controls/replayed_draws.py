@@ -18,7 +18,8 @@ from instep.probe.torch import fingerprints
 from instep.probe.torch.adapter.draws import Draws
 from instep.probe.torch.controls.shards import Shards
 from instep.probe.torch.events import Draw
-from instep.records.facts import Applied
+from instep.records.facts import PERMUTATIONS, Applied
+from instep.records.reference import redealt
 
 # What every rank drew at one line the first time, the second time, and so on: the value, and its `Draw.bounds`.
 _Rounds = collections.deque[list[tuple[Any, tuple[int, ...]]]]
@@ -49,16 +50,17 @@ class ReplayedDraws:
         if not (rounds := self._rounds(event.site)):
             return
         session, own = self._session, event.value
-        plan, rank, world = session.reference, session.recorder.rank, session.recorder.world
+        plan, (rank, world) = session.reference, session.seat
         count = plan.merged * world if plan.in_turn else len(rounds[0])
         served, rounds[0] = rounds[0][:count], rounds[0][count:]
         if not rounds[0]:
             rounds.popleft()
         parts = [part for part, _ in served]
         if plan.deal == "redealt":
-            value = self._redeal(parts, own)
+            value = None if event.function in PERMUTATIONS else self._redeal(parts, own)
         else:
-            value = self._join(parts[len(parts) * rank // world : len(parts) * (rank + 1) // world] or parts[:1], own)
+            mine = parts[len(parts) * rank // world : len(parts) * (rank + 1) // world]
+            value = self._join(event.site, mine or parts[:1], own)
         if value is None or any(bounds != event.bounds for _, bounds in served):
             session.unmatched(event.site)
             return
@@ -70,7 +72,7 @@ class ReplayedDraws:
         else:
             own.data.copy_(value)
 
-    def _join(self, parts: list[Any], own: Any) -> Any:
+    def _join(self, site: str, parts: list[Any], own: Any) -> Any:
         """The ranks' draws as the one that the reference asked for, or None if it can't be made of them."""
         shape, first = tuple(getattr(own, "shape", ())), tuple(getattr(parts[0], "shape", ()))
         if shape == first and len({fingerprints.of(part) for part in parts}) == 1:
@@ -80,6 +82,13 @@ class ReplayedDraws:
             others_agree = all(p.shape[:axis] + p.shape[axis + 1 :] == shape[:axis] + shape[axis + 1 :] for p in parts)
             if others_agree and sum(part.shape[axis] for part in parts) == shape[axis]:
                 joined = concatenate(parts, axis)
+                # Several rows for each sample, as for its crops, may be ordered by sample or by crop.
+                if (
+                    len(parts) > 1
+                    and self._draws.marks
+                    and shape[axis] not in (self._draws.rows, self._draws.batch_size)
+                ):
+                    self._session.unmatched(site)
                 by_rank = self._shards.split(len(joined)) if axis == 0 and self._draws.marks else []
                 rows = [row for rank in by_rank for row in rank]
                 return joined[sorted(range(len(rows)), key=rows.__getitem__)] if rows else joined
@@ -90,8 +99,8 @@ class ReplayedDraws:
 
     def _redeal(self, parts: list[Any], own: Any) -> Any:
         """A draw with a row for each sample goes with the samples."""
-        recorder = self._session.recorder
+        rank, world = self._session.seat
         if isinstance(own, torch.Tensor) and own.dim() and all(part.shape == own.shape for part in parts):  # noqa: SIM102
             if len(own) == self._draws.batch_size:
-                return torch.cat(parts)[recorder.rank :: recorder.world]
+                return torch.cat(parts)[redealt(len(own) * len(parts), rank, world)]
         return parts[0] if len({fingerprints.of(part) for part in parts}) == 1 else None

@@ -7,7 +7,7 @@ import pickle
 from instep.probe.session import Session
 from instep.probe.torch import fingerprints
 from instep.probe.torch.controls import collation
-from instep.probe.torch.events import WholeBatch
+from instep.probe.torch.events import ENDED, WholeBatch
 
 
 def install(session: Session) -> None:
@@ -17,11 +17,11 @@ def install(session: Session) -> None:
             return
         number, rank = divmod(record.batches, plan.ranks) if plan.in_turn else (record.batches, None)
         if number >= theirs.batches:
-            event.data = None if theirs.finished else event.data
+            event.data = ENDED if theirs.finished else event.data
             return
         if rank is None and plan.deal == "replayed":
             rank = (theirs.first_step + number // theirs.batches_per_step) % plan.ranks
-        ranks = range(plan.ranks) if rank is None else [rank]
+        ranks = plan.readers if rank is None else [plan.readers[rank]]
         paths = (plan.files.data(f"batch-{theirs.number}", one, number) for one in ranks)
         if (joined := collation.concatenated([pickle.loads(path.read_bytes()) for path in paths])) is not None:
             event.data, rows = joined, len(fingerprints.of_rows(joined).marks)

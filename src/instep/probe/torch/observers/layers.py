@@ -15,7 +15,7 @@ from instep.probe.torch.events import (
     TrainedForward,
     WrappedInDdp,
 )
-from instep.probe.torch.sketches import is_sharded
+from instep.probe.torch.placements import is_sharded
 from instep.records.facts import including
 
 _DROPOUT = nn.modules.dropout._DropoutNd

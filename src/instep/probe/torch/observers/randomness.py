@@ -29,7 +29,7 @@ class RandomnessObserver:
         on(Batch, self._batch)
         on(Forward, self._forward)
         on(Draw, self._draw)
-        on(UnseenDraw, lambda event: session.unmatched(f"a draw from `{event.generator}` between batch and loss"))
+        on(UnseenDraw, lambda event: session.unmatched(f"some use of `{event.generator}` between batch and loss"))
         on(Updated, self._updated)
         session.before_end.append(self._save)
 

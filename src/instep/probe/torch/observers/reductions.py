@@ -16,7 +16,6 @@ from instep.probe.torch.events import (
     Update,
     Updated,
 )
-from instep.probe.torch.sketches import is_sharded
 from instep.records.trace import PLATEAU
 
 
@@ -48,7 +47,7 @@ class ReductionObserver:
         facts, weights, tensor = self._session.facts, self._weights, event.first_argument
         self._recorder.collectives += 1
         self._since_batch += 1
-        if self._updating and not facts.ddp and not any(is_sharded(one.tensor) for one in weights.stepping):
+        if self._updating and not facts.ddp and not any(one.weight.placement for one in weights.stepping):
             facts.reduces_in_step = True
         is_plain = isinstance(tensor, torch.Tensor) and type(tensor.data) is torch.Tensor
         if event.name == "all_reduce" and is_plain and tensor.layout == torch.strided:  # noqa: SIM102

@@ -7,14 +7,15 @@ import pickle
 import torch
 from torch.utils._pytree import tree_map_only
 
+from instep.probe.events import OptionsParsed
 from instep.probe.session import Session
+from instep.probe.torch import fingerprints
 from instep.probe.torch.adapter.passes import Passes
 from instep.probe.torch.events import (
     Batch,
     BatchTrained,
     EvaluationBegins,
     Forward,
-    OptionsParsed,
     PassFinished,
     PassLeft,
     PassTrains,
@@ -32,6 +33,7 @@ class SampleObserver:
     def __init__(self, session: Session, passes: Passes) -> None:
         self._session, self._recorder, self._passes = session, session.recorder, passes
         self._evaluated_rows: list[list[int]] = []
+        self._inputs: list[object] = []  # of the calls that await their backward pass, where there is no loader
         self._options: dict[str, int] = {}
         self._batch_size: int | None = None
         self._logs_before = 0  # the evaluation
@@ -47,6 +49,7 @@ class SampleObserver:
             on(PassTrains, lambda event: self._recorder.write(event.epoch.record))  # the rank may hang before its end
             on(EvaluationBegins, self._evaluation_begins)
             on(Forward, self._forward)
+            on(BatchTrained, self._sum_elements)
             on(BatchTrained, lambda _: self._write_evaluation())
             session.before_end.append(self._write_evaluation)
         if observed.sample_copies:
@@ -70,8 +73,15 @@ class SampleObserver:
         self._logs_before = self._recorder.logs
 
     def _forward(self, event: Forward) -> None:
+        if event.place is not None and not (self._passes.under_way or event.is_evaluation):
+            self._inputs.append(event.inputs)
         if event.is_evaluation and len(self._evaluated_rows) < _MOST_EVALUATED_BATCHES:
             self._evaluated_rows.append(event.samples.marks)
+
+    def _sum_elements(self, _: BatchTrained) -> None:
+        inputs, self._inputs = self._inputs, []
+        if self._session.facts.links or self._session.reference.cuts_samples:
+            self._recorder.step.elements += sum(map(fingerprints.of_elements, inputs))
 
     def _write_evaluation(self) -> None:
         """The samples behind the figures that were just logged, for an evaluation that has no loader."""

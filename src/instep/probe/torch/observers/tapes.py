@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from instep.probe.session import Session
 from instep.probe.torch import generators
-from instep.probe.torch.events import Backward, BackwardEnded, Batch, Operation, Updated, UpdateSkipped
+from instep.probe.torch.events import Backward, BackwardEnded, Batch, Operation, Reduced, Updated, UpdateSkipped
 from instep.probe.torch.tape import Operands, Tape
 
 _MOST_BYTES = 256 * 2**20  # of one tape
@@ -16,7 +16,8 @@ class TapeObserver:
         self._number = self._first_of_step = 0
         self._begin()
         on = session.events.on
-        on(Batch, lambda _: self._tape.generators.append(generators.States.now()))
+        on(Batch, self._batch)
+        on(Reduced, self._reduced)
         on(Operation, self._operation)
         on(Backward, self._save)
         on(BackwardEnded, lambda _: self._begin())
@@ -27,9 +28,18 @@ class TapeObserver:
         self._tape, self._bytes = Tape([generators.States.now()]), 0
         self._states: generators.TorchStates = []
 
+    def _batch(self, _: Batch) -> None:
+        self._tape.generators.append(generators.States.now())
+        self._tape.reductions.clear()
+
+    def _reduced(self, event: Reduced) -> None:
+        values = event.tensor.double().cpu() / (self._session.recorder.world if event.is_a_sum else 1)
+        self._tape.reductions.setdefault(event.place, []).append(values)
+
     def _operation(self, event: Operation) -> None:
         before, self._states = self._states, generators.of_torch()
-        operands = Operands([], event.numbers, None if generators.are_same(before, self._states) else self._states)
+        moved = None if generators.are_same(before, self._states) else self._states
+        operands = Operands([], event.numbers, event.activations, moved)
         for tensor in event.data:
             fits = self._bytes + tensor.nbytes <= _MOST_BYTES
             self._bytes += tensor.nbytes * fits
@@ -42,6 +52,7 @@ class TapeObserver:
 
     def _updated(self, _: Updated) -> None:
         self._first_of_step = self._number
+        self._tape.reductions.clear()  # of gradients
 
     def _skipped(self, _: UpdateSkipped) -> None:
         self._number = self._first_of_step

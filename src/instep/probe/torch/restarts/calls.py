@@ -11,8 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from instep.library.gpus import own_gpu
+from instep.library.values import is_instance
 from instep.probe.hooks import when_imported
 from instep.probe.torch import generators
+from instep.probe.torch.adapter.models import is_engine
 
 _plain = nn.Module.__call__
 
@@ -21,6 +24,13 @@ def unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(module.module)
     return unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
+
+
+def core(module: nn.Module) -> nn.Module:
+    """The script's own model. Within FSDP1 or DeepSpeed it can't be called by itself."""
+    module = unwrapped(module)
+    is_flat = is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+    return core(module.module) if is_flat or is_engine(module) else module
 
 
 def run(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -35,11 +45,10 @@ def run(module: nn.Module, args: Any, kwargs: Any) -> Any:
 @contextlib.contextmanager
 def seeded(number: int) -> Iterator[None]:
     """Within the block all draws follow from that number. The script's own sequence goes on as if there were none."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with generators.borrowed(), torch.random.fork_rng(gpus, enabled=bool(gpus)):
+    with generators.borrowed():
         generators.seed(number)
-        if gpus:
-            torch.cuda.manual_seed(number)
+        if torch.cuda.is_initialized():
+            torch.cuda.default_generators[own_gpu().index].manual_seed(number)
         yield
 
 
@@ -53,6 +62,10 @@ def intercept(around: Callable[[nn.Module, Any, Any], Any]) -> None:
 
     nn.Module.__call__ = call
     when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(call.__code__))
+
+
+def stand_aside() -> None:
+    nn.Module.__call__ = _plain
 
 
 def _is_trained(module: nn.Module) -> bool:

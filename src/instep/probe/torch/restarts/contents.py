@@ -5,29 +5,45 @@ from __future__ import annotations
 import collections
 import contextlib
 import importlib
-import io
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
+
+from instep.probe import checkpoints
+from instep.probe.torch.adapter.models import WRAPPED_AS
+from instep.probe.torch.restarts import dcp_folders, zero_folders
+from instep.probe.torch.restarts.stored import mapped
+from instep.records.folders import TrainingFolder
 
 WRAPPERS = ("module", "_orig_mod")
 # PEFT saves an adapter's tensors without the adapter's name.
-_SILENT = {*WRAPPERS, "_checkpoint_wrapped_module", "_forward_module", "default"}
+_SILENT = {*WRAPPERS, *WRAPPED_AS, "default"}
+
+
+class State(NamedTuple):
+    prefix: str
+    values: dict[str, Any]  # by the model's names
+    wrapped: bool  # the file's names are a wrapper's
+
+
+def newest_first(files: TrainingFolder) -> list[Path]:
+    """One file for each checkpoint that is known to have several. The order is the same on every rank."""
+    paths = reversed(checkpoints.find(files))
+    return list(dict.fromkeys(zero_folders.first_file(path) for path in paths if path.suffix != ".distcp"))
 
 
 def load(path: Path) -> Any:
     """The content, or None for a file that torch didn't write. Unpickling is safe: the script itself wrote it."""
+    if path.name == ".metadata":
+        return dcp_folders.load(path.parent)
+    if zero_folders.is_partitioned(path):
+        return zero_folders.load(path)
     with path.open("rb") as file:
         start = file.read(16)
-    if path.name == ".metadata":
-        return _load_distributed(path.parent)
-    if path.suffix == ".distcp":
-        return None
     if start[8:9] == b"{":
         parts = sorted(path.parent.glob("*-of-*.safetensors")) if "-of-" in path.name else [path]
         load_file = importlib.import_module("safetensors.torch").load_file
@@ -41,13 +57,7 @@ def load(path: Path) -> Any:
         with contextlib.suppress(Exception):  # it may be no checkpoint at all
             return pickle.loads(path.read_bytes())
         return None
-    return torch.load(path, map_location="cpu", weights_only=False)
-
-
-def _load_distributed(folder: Path) -> Any:
-    whole = io.BytesIO()
-    importlib.import_module("torch.distributed.checkpoint.format_utils").dcp_to_torch_save(folder, whole)
-    return torch.load(io.BytesIO(whole.getvalue()), weights_only=False)
+    return mapped(path)
 
 
 def flattened(content: Any, path: tuple[str, ...] = (), depth: int = 5) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -60,28 +70,40 @@ def flattened(content: Any, path: tuple[str, ...] = (), depth: int = 5) -> Itera
         yield path, content
 
 
-def states_in(content: Any, model: nn.Module) -> Iterator[tuple[dict[str, Any], bool]]:
-    """Each state dict that has at least half of the model's trained tensors, and whether its names are a wrapper's."""
+def states_in(content: Any, model: nn.Module) -> Iterator[State]:
+    """For a model that this rank holds whole."""
     own = model.state_dict()
     trained = {name for name, tensor in model.named_parameters() if tensor.requires_grad}
-    wanted = {_plain(name.split(".")): name for name in own}
+
+    def fits(name: str, value: Any) -> bool:
+        return getattr(value, "shape", None) == getattr(own[name], "shape", None)
+
+    return states_named(content, {name: name for name in own}, trained, fits)
+
+
+def states_named(
+    content: Any, names: Mapping[str, str], trained: set[str], fits: Callable[[str, Any], bool]
+) -> Iterator[State]:
+    """Each state dict that has at least half of the trained tensors. `names` has a tensor's for each of its keys."""
+    wanted = {_plain(key.split(".")): key for key in names}
     by_prefix: dict[tuple[str, ...], dict[str, Any]] = collections.defaultdict(dict)
     wrapped, foreign = set(), set()
     for path, value in flattened(content):
-        key = _plain(path)
-        for cut in range(len(key)):
-            name = wanted.get(key[cut:])
-            if name and getattr(value, "shape", None) == getattr(own[name], "shape", None):
-                by_prefix[key[:cut]][name] = value
-                if any(path.count(part) > name.split(".").count(part) for part in WRAPPERS):
-                    wrapped.add(key[:cut])
-            elif name in trained:  # another model, whose layers have the same names
-                foreign.add(key[:cut])
+        plain = _plain(path)
+        for cut in range(len(plain)):
+            if not (key := wanted.get(plain[cut:])):
+                continue
+            if fits(names[key], value):
+                by_prefix[plain[:cut]][names[key]] = value
+                if any(path.count(part) > key.split(".").count(part) for part in WRAPPERS):
+                    wrapped.add(plain[:cut])
+            elif names[key] in trained:  # another model, whose layers have the same names
+                foreign.add(plain[:cut])
     trained_keys = {_plain(name.split(".")) for name in trained}
     for prefix, state in by_prefix.items():
         held = sum(_plain(name.split(".")) in trained_keys for name in state)
         if 2 * held >= len(trained_keys) and prefix not in foreign:
-            yield state, prefix in wrapped
+            yield State(".".join(prefix), state, prefix in wrapped)
 
 
 def _plain(path: Any) -> tuple[str, ...]:

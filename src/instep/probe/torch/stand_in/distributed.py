@@ -84,6 +84,13 @@ def _ddp(
     original(wrapper, module, None, None, *a, **k)
 
 
+def _fsdp1(original: Any, *args: Any, **kwargs: Any) -> None:
+    """It runs on the CPU only if it is told to."""
+    if kwargs.get("device_id") != torch.device("cpu"):
+        note()
+    original(*args, **{**kwargs, "device_id": torch.device("cpu")})
+
+
 class _SumOverRanks(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, own: Any, group: Any) -> Any:
@@ -133,6 +140,20 @@ def _sync_batch_norm(original: Any) -> Any:
     return forward
 
 
+def _attention(original: Any) -> Any:
+    """DTensor has no rule for the CPU's kernel. Samples and heads attend each by themselves."""
+
+    def on_local_parts(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        placements = getattr(query, "placements", None)
+        is_by_head = placements and all(one.is_replicate() or one.is_shard(0) or one.is_shard(1) for one in placements)
+        if not (is_by_head and query.dim() == 4 and placements == key.placements == value.placements):
+            return original(query, key, value, *args, **kwargs)
+        local = original(query.to_local(), key.to_local(), value.to_local(), *args, **kwargs)
+        return type(query).from_local(local, query.device_mesh, placements)
+
+    return on_local_parts
+
+
 def install() -> None:
     for owner in (dist, dist.distributed_c10d):
         for name in ("init_process_group", "new_group"):
@@ -147,9 +168,8 @@ def install() -> None:
     answer(dist, "is_nccl_available", lambda: True)
     wrap(nn.parallel.DistributedDataParallel, "__init__", _ddp)
     nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None  # all it does is refuse
+    substitute(nn.functional, "scaled_dot_product_attention", _attention)
     substitute(nn.SyncBatchNorm, "forward", _sync_batch_norm)
-    for target, position, name in (
-        ("torch.distributed.device_mesh:DeviceMesh.__init__", 1, "device_type"),
-        ("torch.distributed.fsdp:FullyShardedDataParallel.__init__", 10, "device_id"),
-    ):
-        redirect.patch(target, redirect.replacing(position, name, lambda device, *_: on_cpu(device)))
+    on_the_cpu = redirect.replacing(1, "device_type", lambda device, *_: on_cpu(device))
+    redirect.patch("torch.distributed.device_mesh:DeviceMesh.__init__", on_the_cpu)
+    redirect.patch("torch.distributed.fsdp:FullyShardedDataParallel.__init__", _fsdp1)

@@ -1,0 +1,1 @@
+"""What the checks `resume` and `reload` record inside a Keras training."""

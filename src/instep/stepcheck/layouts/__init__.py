@@ -1,0 +1,1 @@
+"""Models that are spread over ranks: where each part belongs, and traces in which every rank has the whole."""
