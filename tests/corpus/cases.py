@@ -31,10 +31,11 @@ class Case:
         script, *args = self.command.split()
         return [SCRIPTS / script, *args]
 
-    def run(self, folder):
+    def run(self, folder, python=None):
         """The result JSON of `instep check`, with what it printed under "printed"."""
         options = ["--cpu", f"--ranks={self.ranks}", "--timeout=900", f"--json={folder / 'result.json'}"]
         options += [f"--steps={self.steps}"] * bool(self.steps)
+        options += [f"--python={python}"] * bool(python)
         words = self.words(folder)
         done = subprocess.run(
             [sys.executable, "-m", "instep", "check", *options, *words],

@@ -5,6 +5,8 @@ import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -20,6 +22,8 @@ parser.add_argument("--parallel", action="store_true", help="the corpus of shard
 parser.add_argument("--generated", type=int, nargs=2, metavar=("FIRST", "END"), help="the scripts of those seeds")
 parser.add_argument("--faulty", action="store_true", help="with a fault planted in each generated script")
 parser.add_argument("--planted", type=int, nargs=2, metavar=("FIRST", "END"), help="faults whose place must be named")
+parser.add_argument("--python", metavar="PATH", help="the interpreter that trains, for another version of a framework")
+parser.add_argument("--jobs", type=int, default=1, metavar="N", help="how many cases run at once")
 parser.add_argument("--show", action="store_true", help="print every report, not only the wrong ones")
 parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep each case's result and run there")
 options = parser.parse_args()
@@ -31,21 +35,22 @@ if options.generated:
 if options.planted:
     corpus = list(map(planted, range(*options.planted)))
 chosen = [case for case in corpus if any(word in case.id for word in options.words or [""])]
-right = []
-for case in chosen:
+
+
+def is_right(case):
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).absolute() / re.sub(r"[^\w.]+", "-", case.id)[:80]
         folder.mkdir(parents=True, exist_ok=True)
-        result = case.run(folder)
+        result = case.run(folder, options.python)
     mistakes = case.mistakes(result)
-    right += [case] * (not mistakes)
-    print(
-        f"{'WRONG' if mistakes else 'right'} {time.monotonic() - began:5.1f} s  {case.id}  {'; '.join(mistakes)}",
-        flush=True,
-    )
-    if mistakes or options.show:
-        print(result["printed"], flush=True)
+    line = f"{'WRONG' if mistakes else 'right'} {time.monotonic() - began:5.1f} s  {case.id}  {'; '.join(mistakes)}"
+    print(line + f"\n{result['printed']}" * bool(mistakes or options.show), flush=True)
+    return not mistakes
+
+
+with ThreadPoolExecutor(options.jobs) as pool:
+    right = list(compress(chosen, pool.map(is_right, chosen)))
 for verdict, label in (
     ("pass", "healthy scripts passed"),
     ("fail", "faults named"),

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from instep.launch.environment import interpreter
+from instep.launch.software import interpreter
 from instep.records.setups import Setup
 
 
@@ -23,7 +23,7 @@ def test_it_is_insteps_own_if_that_has_a_framework(active, tmp_path):
 
 
 def test_it_is_the_active_environments_where_instep_is_installed_apart(active, tmp_path, monkeypatch):
-    monkeypatch.setattr("instep.launch.environment.find_spec", lambda name: None)
+    monkeypatch.setattr("instep.launch.software.find_spec", lambda name: None)
     assert interpreter(Setup(ranks=1, cwd=tmp_path)) == str(active)
     assert interpreter(Setup(ranks=1, cwd=tmp_path, python="other/python")) == str(tmp_path / "other/python")
     active.unlink()

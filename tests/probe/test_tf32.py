@@ -3,11 +3,11 @@ import sys
 
 TURNED_OFF = """
 import torch
-from instep.probe.torch.controls.precision import turn_tf32_off
+from instep.probe.torch import tf32
 
 backends = torch.backends
 backends.fp32_precision = "tf32"  # as Transformers does
-turn_tf32_off()
+tf32.turn_off()
 with backends.cudnn.flags(enabled=False):  # which raises if the flags disagree
     pass
 print(backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision)

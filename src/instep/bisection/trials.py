@@ -10,7 +10,7 @@ from typing import Literal
 from instep.bisection.work_tree import WorkTree
 from instep.errors import InputError
 from instep.launch.engines.local import LocalEngine
-from instep.launch.environment import check_startable
+from instep.launch.software import check_startable
 from instep.launch.training import Runner
 from instep.records.changes import Commit
 from instep.records.results import Verdict
@@ -68,6 +68,7 @@ class Trials:
     setup: Setup  # in the user's checkout
     folder: RunFolder
     cpu: bool = False
+    share_gpu: bool = False
     steps: int | None = None
     strict: bool = False
     allow: Collection[str] = ()
@@ -131,9 +132,10 @@ class Trials:
     @contextmanager
     def _runner(self, commit: Commit) -> Iterator[Runner]:
         """A new one for each commit, since a warm start that suits one may not suit the next."""
-        with LocalEngine().provision(self.setup.ranks, cpu=self.cpu) as allocation:
-            self.devices, folder = allocation.devices, self.folder.case(commit.short or "uncommitted")
+        engine, folder = LocalEngine(share_gpu=self.share_gpu), self.folder.case(commit.short or "uncommitted")
+        with engine.provision(self.setup.ranks, [self.setup], cpu=self.cpu) as allocation:
             yield (runner := Runner(allocation, folder, remarks=self.remarks))
+        self.devices = runner.ran_on if runner.ran_on.backend else self.devices or runner.ran_on
         for started in runner.started:
             for junk in (started.files.work, started.files.written, started.files.objects):
                 shutil.rmtree(junk, ignore_errors=True)

@@ -48,8 +48,6 @@ class WorkTree:
             return checkout.sub(lambda _: str(self.top), text)
 
         env = {name: turned(value) for name, value in setup.env.items()}
-        search_path = [str(Path(redirect.__file__).parent), env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))]
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
         env[redirect.VARIABLE] = json.dumps([str(self.repository.top), str(self.top)])
         return replace(
             setup,
@@ -58,7 +56,9 @@ class WorkTree:
             args=tuple(map(turned, setup.args)),
             cwd=self.moved(setup.cwd.resolve()),
             python=str(setup.cwd / setup.python) if setup.python and os.sep in setup.python else setup.python,
+            container=setup.container and setup.container.with_mounts(self.repository.top, self.top),
             env=env,
+            python_path=(str(Path(redirect.__file__).parent),),
         )
 
     def todays_code(self, imported: Collection[str]) -> list[str]:

@@ -11,7 +11,9 @@ from instep.cases.run import Run
 from instep.errors import InputError
 from instep.gates import full_runs, histories
 from instep.launch import pairs, preflight
+from instep.launch.engines.survey import Software
 from instep.launch.training import Runner
+from instep.records.plan import Plan
 from instep.records.setups import Training
 from instep.suite.cases import Case
 
@@ -23,14 +25,18 @@ class CaseJob:
         self._held = ExitStack()
         allocation = self._held.enter_context(
             run.engine(progress).provision(
-                case.ranks, cpu=run.cpu, require_gpus=run.suite.settings.require_gpus, alone=bool(case.checks.speed)
+                case.ranks,
+                case.sides,
+                cpu=run.cpu,
+                require_gpus=run.suite.settings.require_gpus,
+                alone=bool(case.checks.speed),
             )
         )
         self.runner = Runner(allocation, run.folder.case(case.name), progress, run.stopped.is_set)
         self._largest = replace(max(case.sides, key=lambda side: side.ranks), ranks=case.ranks)
         # A proof costs an import of the framework, so cases on the same ranks and software share one.
         self._proofs = {} if run.on_cluster else run.proofs  # there, each case may get other nodes
-        self._proof_key = (self._largest.python, preflight.framework_of(self._largest), tuple(allocation.slots))
+        self._proof_key = (Software.of(self._largest), tuple(allocation.slots))
 
     def __enter__(self) -> Self:
         return self
@@ -54,14 +60,17 @@ class CaseJob:
 
     def preflight(self) -> list[str]:
         with self.concealer.errors():
-            lines = self._proofs[self._proof_key] = preflight.prove(self.runner, self._largest)
+            training = preflight.train(self.runner, self._largest)
+            lines = self._proofs[self._proof_key] = preflight.judge_training(training)
         for line in lines:
             self.runner.progress(line)
         return lines
 
     def train_candidate(self) -> Training:
         with self.concealer.errors():
-            return self.runner.train("candidate", self.case.candidate)
+            return self.runner.train(
+                "candidate", self.case.candidate, Plan(is_followed=self.case.reference is not None)
+            )
 
     def train_reference(self, candidate: Training) -> Training:
         if self.case.reference is None:
@@ -89,4 +98,4 @@ class CaseJob:
         """For the result: what it ran on."""
         proof = {"preflight": self._proofs[self._proof_key]} if self._proof_key in self._proofs else {}
         versions = provenance.of_frameworks((each.name, each.files) for each in self.runner.started)
-        return {"devices": provenance.of_devices(self.runner.allocation.devices), **proof, "versions": versions}
+        return {"devices": provenance.of_devices(self.runner.ran_on), **proof, "versions": versions}

@@ -5,12 +5,11 @@ import os
 import platform
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from instep import __version__
-from instep.launch.environment import interpreter
+from instep.launch.software import interpreter
 from instep.records import store
 from instep.records.folders import TrainingFolder
 from instep.records.setups import Devices, Setup
@@ -47,13 +46,15 @@ def _of_setup(setup: Setup) -> dict[str, Any]:
         "args": words[len(setup.command) :],
         "ranks": setup.ranks,
         "python": setup.python or interpreter(setup),
+        **({"container": setup.concealer.text(setup.container.image)} if setup.container else {}),
         "cwd": str(setup.cwd),
         "env": sorted({*setup.env, *setup.secrets}),  # names alone: people put tokens there
     }
 
 
 def of_devices(devices: Devices) -> dict[str, Any]:
-    return {**asdict(devices), "names": list(devices.names), "description": devices.describe()}
+    about = {"kind": devices.kind, "backend": devices.backend, "names": list(devices.names)}
+    return about | {"description": devices.describe()}
 
 
 def of_frameworks(trained: Iterable[tuple[str, TrainingFolder]]) -> dict[str, dict[str, str]]:
@@ -71,12 +72,16 @@ def fingerprint(suite: Suite, case: Case) -> str | None:
 
     Other cases' scripts are left out unless some file mentions them, so that mending one doesn't retrain the rest.
     """
+    images = [side.container for side in case.sides if side.container]
+    if not all(image.is_on_disk and os.path.isfile(image.image) for image in images):
+        return None  # a name may have come to mean another image
     folders = {suite.path.parent, *(side.cwd for side in case.sides)}
     folders |= {side.script.parent for side in case.sides if side.script}
     for side in case.sides:
         search_path = side.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
         folders |= {side.cwd / entry for entry in search_path.split(os.pathsep) if entry}
     own = {suite.path, *(path for side in case.sides for path in files_named_by(side))}
+    own |= {Path(image.image) for image in images}
     if (baseline := case.full.baseline_path) and os.path.isfile(baseline):
         own.add(baseline)
     code = set()

@@ -18,8 +18,8 @@ from instep.gates.baseline import BaselineSource
 from instep.launch.engines import hardware
 from instep.launch.engines.base import Engine
 from instep.launch.engines.choice import engine_for
-from instep.launch.engines.local import count_gpus
-from instep.launch.environment import check_startable
+from instep.launch.engines.local import usable_gpus
+from instep.launch.software import check_startable
 from instep.records.results import Result, Verdict
 from instep.render.words import left_out_remark
 from instep.runs import past
@@ -109,7 +109,7 @@ class Run:
         timed = [case for case in self.suite.cases if case.checks.speed]
         others = [case for case in self.suite.cases if not case.checks.speed]
         ranks = [case.ranks for case in others] or [1]
-        gpus = 0 if self.cpu else count_gpus()
+        gpus = 0 if self.cpu or not others else len(usable_gpus([case.candidate for case in others]).gpus)
         # GPUs are queued for, so the smallest case sets the number. Cores are not, so there the largest does.
         width = gpus // min(ranks) if gpus >= max(ranks) else hardware.cores() // max(ranks)
         return [(others, max(1, min(width, MAX_SIDE_BY_SIDE))), (timed, 1)]

@@ -33,7 +33,7 @@ def check_steps_with_baseline(
     paired = None
     if reference:
         found = check_steps(runner, candidate, reference, steps=steps, strict=strict, allow=allow)
-        paired = as_result(found, runner.allocation.devices)
+        paired = as_result(found, runner.ran_on)
     if paired and (gate is None or paired.verdict == Verdict.ERROR):
         return paired
     assert gate is not None, "a case without a reference has a baseline"

@@ -13,7 +13,7 @@ from instep.cli.check_reports import reports_of
 from instep.cli.github_shield import runners_files_withheld
 from instep.cli.results import deliver
 from instep.errors import InputError
-from instep.launch.environment import check_startable
+from instep.launch.software import check_startable
 from instep.records.results import Result
 from instep.records.setups import Setup
 from instep.render.words import printable
@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
     folder, start = create_run("bisect"), time.monotonic()
     try:
         with setup.concealer.errors(), runners_files_withheld(), work_tree(repository, setup) as tree:
-            limits = {name: getattr(options, name) for name in ("cpu", "steps", "strict", "allow")}
+            limits = {name: getattr(options, name) for name in ("cpu", "share_gpu", "steps", "strict", "allow")}
             trials = Trials(tree=tree, setup=setup, folder=folder, tell=tell, **limits)
             ending = bisect(repository, span, trials)
             if isinstance(ending, Found) and ending.change:
@@ -105,6 +105,7 @@ def _of_a_case(options: argparse.Namespace) -> Setup:
         raise InputError(
             f"The case {case.name} needs the secret {missing[0]}. Export it: bisect reads no Secret block."
         )
+    options.share_gpu = options.share_gpu or getattr(suite.settings.engine, "share_gpu", False)
     steps, own = case.checks.steps or StepOptions(), case.candidate
     options.steps, options.strict = options.steps or steps.steps, options.strict or steps.strict
     options.cpu, options.allow = options.cpu or suite.settings.engine.cpu, [*options.allow, *case.allow]
@@ -115,6 +116,7 @@ def _of_a_case(options: argparse.Namespace) -> Setup:
         ranks=options.ranks or own.ranks,
         force_ranks=own.force_ranks or options.ranks is not None,
         python=(options.python and _from_here(options.python)) or own.python,
+        container=check.container_of(options, options.container) or own.container,
         seed=options.seed or own.seed,
         timeout=own.timeout or options.timeout,
         guard=options.guard or own.guard,

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from instep.errors import InputError
-from instep.launch.environment import check_startable
+from instep.launch.software import check_startable
 from instep.records.secret_rules import is_plain, is_secret
 from instep.records.setups import Setup
 from instep.runs.destinations import Destinations

@@ -17,6 +17,7 @@ from instep.histories.tracks import tracks_of
 from instep.histories.training import LOSS, history_of
 from instep.launch.pairs import train_reference
 from instep.launch.training import Runner
+from instep.records.plan import Plan
 from instep.records.results import CheckResult, Verdict
 from instep.records.setups import Training
 from instep.runs.measured import hardware_of
@@ -86,7 +87,8 @@ def _repeat_for_speed(runner: Runner, runs: FullRuns, limits: SpeedLimits) -> No
     first = runs.candidate.seeds[0]
     if not runs.ok or not_finite(history_of(first)):
         return
-    work: list[tuple[Side, Callable[[str], Training]]] = [(runs.candidate, partial(runner.train, setup=first.setup))]
+    again_alone = partial(runner.train, setup=first.setup, plan=Plan(is_followed=False))
+    work: list[tuple[Side, Callable[[str], Training]]] = [(runs.candidate, again_alone)]
     if limits.needs_reference:
         work.append((runs.reference, partial(train_reference, runner, runs.reference.seeds[0].setup, first)))
     end = time.monotonic() + limits.budget

@@ -11,6 +11,7 @@ from instep.gates.registry import GATES
 from instep.histories.tracks import Counterpart, tracks_of
 from instep.launch.pairs import differs_by_design
 from instep.launch.training import broken
+from instep.records.facts import Facts
 from instep.records.results import CheckResult, Verdict
 
 
@@ -51,11 +52,14 @@ def _judge_curves(histories: Histories, check: str) -> CheckResult:
         sides = _counterparts(histories, seeds=None)
         return check_accuracy(options.accuracy or {}, tracks_of(histories.seeds["candidate"]), sides)
     sides = _counterparts(histories, seeds=1)
+    firsts = (training for side in runs.sides for training in side.seeds[:1])
+    precisions = Facts.of_any(trace.facts for training in firsts for trace in training.traces).precisions
     if "reference" not in sides:
-        return check_parity(options.parity or {}, sides)
+        return check_parity(options.parity or {}, sides, precisions=precisions)
     ours, theirs = runs.candidate.seeds[0], runs.reference.seeds[0]
     same_ranks = ours.setup.ranks == theirs.setup.ranks
-    return check_parity(options.parity or {}, sides, same_ranks=same_ranks, by_design=differs_by_design(ours, theirs))
+    by_design = differs_by_design(ours, theirs)
+    return check_parity(options.parity or {}, sides, same_ranks=same_ranks, by_design=by_design, precisions=precisions)
 
 
 def _counterparts(histories: Histories, seeds: int | None) -> dict[str, Counterpart]:

@@ -62,9 +62,13 @@ class Tolerance(Window):
     against: Side | None = None  # None: the reference, or the baseline where there is no reference
 
     @property
+    def is_default(self) -> bool:
+        return self.atol is None and self.rtol is None
+
+    @property
     def bounds(self) -> tuple[float, float]:
         """atol and rtol. Once one is given the other is 0, as a default could hide a difference."""
-        if self.atol is None and self.rtol is None:
+        if self.is_default:
             return 1e-6, 1e-4
         return self.atol or 0.0, self.rtol or 0.0
 

@@ -1,42 +1,43 @@
 """Proves, before any training, that the provisioned ranks can start, share the run's folder and reach each other."""
 
-import re
 from dataclasses import replace
 
 from instep.errors import MachineError
+from instep.launch.software import framework_of
 from instep.launch.training import Runner, count_ranks
 from instep.records.guarding import Guarding
 from instep.records.messages import Proof
-from instep.records.setups import Setup
-from instep.text import decode
+from instep.records.setups import Setup, Training
 
 NO_FRAMEWORK = "Collectives: not proved, as the interpreter has neither torch nor TensorFlow."
 _TIMEOUT_SECONDS = 600
-_IMPORTS = r"^\s*(from\s+|import\s+([\w. ]+,\s*)*)"
-_IMPORTS_KERAS = re.compile(_IMPORTS + r"(tensorflow|keras|tf_keras)\b", re.MULTILINE)
-_IMPORTS_TORCH = re.compile(_IMPORTS + r"torch\b|KERAS_BACKEND.*torch", re.MULTILINE)
 
 
-def prove(runner: Runner, setup: Setup, framework: str | None = None) -> list[str]:
-    """What was proved under the set-up's interpreter and variables. Raises MachineError for what proves false."""
+def train(runner: Runner, setup: Setup) -> Training:
+    """Under the set-up's interpreter and variables."""
     probing = replace(
         setup,
         script=None,
         command=(),
         module="instep.probe.proof",
-        args=(framework or framework_of(setup),),
+        args=(framework_of(setup),),
         timeout=_TIMEOUT_SECONDS,
         max_steps=None,
         trackers=False,
     )
-    training = runner.train("preflight", probing)
+    return runner.train("preflight", probing)
+
+
+def judge_training(training: Training) -> list[str]:
+    """What was proved. Raises MachineError for what proves false."""
+    setup = training.setup
     if not training.ok:
         raise MachineError(
             f"The preflight's collectives broke on {count_ranks(setup.ranks)}. {training.message} "
             f"Logs: {training.files.root}"
         )
     return [
-        f"Devices: {count_ranks(setup.ranks)} on {training.devices.describe()}",
+        f"Devices: {count_ranks(setup.ranks)} on {replace(training.given, backend='').describe()}",
         _guard(Guarding.read(training.files) or Guarding()),
         *judge(training.files.proofs(), setup.ranks),
     ]
@@ -44,12 +45,6 @@ def prove(runner: Runner, setup: Setup, framework: str | None = None) -> list[st
 
 def _guard(guarding: Guarding) -> str:
     return f"Guard: {guarding.guard}" + "".join(f" (not {reason})" for reason in guarding.unavailable)
-
-
-def framework_of(setup: Setup) -> str:
-    text = decode(setup.script.read_bytes()) if setup.script else ""
-    on_torch = _IMPORTS_TORCH.search(text) or setup.env.get("KERAS_BACKEND") == "torch"
-    return "tensorflow" if _IMPORTS_KERAS.search(text) and not on_torch else "torch"
 
 
 def judge(proofs: dict[int, Proof], ranks: int) -> list[str]:

@@ -14,14 +14,15 @@ from instep.errors import MachineError
 from instep.launch import environment, kept, keras_crashes, refusals
 from instep.launch.concealing import conceal_files
 from instep.launch.engines.base import Allocation, Job, JobSpec
-from instep.launch.environment import check_startable
+from instep.launch.software import check_startable, interpreter
 from instep.launch.watch import Watch
 from instep.records.folders import TrainingFolder, write_whole
 from instep.records.guarding import Guarding
 from instep.records.plan import Plan
 from instep.records.results import CheckResult, Finding, Verdict
-from instep.records.setups import Setup, Training
+from instep.records.setups import Devices, Setup, Training
 from instep.records.store import CaseFolder
+from instep.records.versions import outside_the_range
 
 __all__ = ["Runner", "Running", "broken", "check_startable"]
 
@@ -42,6 +43,12 @@ class Runner:
     started: list["Running"] = field(default_factory=list)
     attend: Callable[["Running"], Training] = lambda running: running.follow()  # a flow makes this a task run
     indifferent: list[Setup] = field(default_factory=list)  # to a warm start, as a cold one has shown
+    ran_on: Devices = field(init=False)  # what the candidate's ranks really used
+
+    def __post_init__(self) -> None:
+        self.ran_on = replace(self.allocation.devices, backend="")
+        if why := self.ran_on.why_no_gpus:
+            self.remark(f"The GPUs were not used: {why}.")
 
     def remark(self, remark: str) -> None:
         if remark not in self.remarks:
@@ -75,18 +82,23 @@ class Runner:
         )
         write_whole(files.plan, json.dumps(asdict(plan)))
         processes = environment.processes(setup, plan, self.allocation)
-        one_machine = len({slot.node for slot in self.allocation.slots[: setup.ranks]}) == 1
+        nodes = len({process.node for process in processes})
+        seen = [setup.cwd, self.folder.root, *([setup.script.parent] if setup.script else [])]
         spec = JobSpec(
             processes=processes,
             files=files,
             temporary=temporary,
             guard=setup.guard,
-            one_machine=one_machine,
+            one_machine=nodes == 1,
             trackers=plan.trackers,
             warm=self._warm_start(setup, plan),
+            container=setup.container and setup.container.with_mounts(*seen),
+            interpreter=interpreter(setup),
+            gpus=plan.gpu,
         )
         job = self.allocation.start(spec)
-        running = Running(self, name, setup, plan, files, job, Watch(files, len(processes)))
+        watch = Watch(files, len(processes), launchers=bool(setup.command))
+        running = Running(self, name, setup, plan, files, job, watch)
         self.started.append(running)
         try:
             yield running
@@ -127,6 +139,7 @@ class Running:
         """Watches the processes to their end."""
         self.runner.progress(f"{self.name}: training on {count_ranks(self.setup.ranks)}")
         started = reported = time.monotonic()
+        guarding = None
         while (ending := self.watch.poll(wait_for_exit=not self.plan.controls.pinned_weights)) is None:
             now = time.monotonic()
             if self.runner.cancelled():
@@ -135,16 +148,16 @@ class Running:
                 ending = self.watch.timed_out(self.setup.timeout)
                 break
             self.job.verify()
-            refusals.require_guard(Guarding.read(self.files))
+            refusals.require_guard(guarding := guarding or Guarding.read(self.files))
             if now - reported > _PROGRESS_SECONDS:
                 self.runner.progress(f"{self.name}: step {self.watch.steps} after {now - started:.0f} s")
                 reported = now
-            time.sleep(0.04 if now - started < 10 else 0.2)
+            time.sleep(max(0.04 if now - started < 10 else 0.2, self.plan.pause / 2))
         seconds, concealer = time.monotonic() - started, self.setup.concealer
         training = Training(
             setup=self.setup,
             files=self.files,
-            devices=self.runner.allocation.devices,
+            given=self.runner.allocation.devices,
             status=ending.status,
             seconds=seconds,
             message=concealer.excerpt(ending.message),
@@ -157,11 +170,22 @@ class Running:
             training.status, training.message = "refused", concealer.text(reason)
         elif training.refused:
             self.runner.remark(refusals.remark(training.refused))
+        self._note_what_it_ran_on(training)
         if self._is_indifferent(training):
             self.runner.indifferent.append(self.setup)
         for path in kept.publish(self.files):
             self.runner.remark(f"{path} changed during the training, whose own version stays in {self.files.written}.")
         return training
+
+    def _note_what_it_ran_on(self, training: Training) -> None:
+        if not any(trace.steps for trace in training.traces):
+            return
+        if not (self.plan.is_reference or "reference" in self.name):
+            self.runner.ran_on = training.devices
+        header = training.traces[0].header  # other libraries import frameworks that the script never uses
+        used = {name: version for name, version in header.versions.items() if header.is_keras or name == "torch"}
+        for remark in outside_the_range(used):
+            self.runner.remark(remark)
 
     def _is_indifferent(self, training: Training) -> bool:
         """To a warm start."""

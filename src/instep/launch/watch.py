@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from instep.errors import MachineError
+from instep.launch.inbox import Inbox
 from instep.records.folders import TrainingFolder
 from instep.records.messages import Heartbeat, ProcessExit, RankEnd
 
@@ -30,17 +31,21 @@ class Ending:
 
 
 class Watch:
-    def __init__(self, files: TrainingFolder, processes: int) -> None:
-        self._files = files
-        self._processes = processes
+    def __init__(self, files: TrainingFolder, processes: int, *, launchers: bool = False) -> None:
+        """`launchers`: the processes are a command on each node, and no ranks."""
+        self._files, self._inbox = files, Inbox(files)
+        self._processes, self._launchers = processes, launchers or processes == 1
         self._still: tuple[object, float] = (None, 0.0)
         self._failing_since: float | None = None
         self.steps = 0
 
     def poll(self, *, wait_for_exit: bool) -> Ending | None:
-        exits, ends, heartbeats = self._files.exits(), self._files.ends(), self._files.heartbeats()
+        self._inbox.look()
+        exits, ends, heartbeats = self._inbox.exits, self._inbox.ends, self._inbox.heartbeats
+        for reason in self._inbox.unstarted.values():
+            raise MachineError(reason)
         self.steps = min((heartbeat.steps for heartbeat in heartbeats.values()), default=0)
-        if refusal := self._files.messages("count"):  # the script may hide that its processes have ended
+        if refusal := self._inbox.refusals:  # the script may hide that its processes have ended
             return Ending("crashed", refusal[0])
         stopped = [end for end in ends.values() if end.reason == "budget"]
         if stopped and len(stopped) >= stopped[0].world:
@@ -51,13 +56,15 @@ class Watch:
             self._failing_since = self._failing_since or time.monotonic()
             if time.monotonic() - self._failing_since < 0.25:
                 return None
+            self._inbox.hear()
             return self._crash(exits, ends, heartbeats)
         if len(exits) == self._processes:
             return Ending("finished")
         return self._hang(ends, heartbeats)
 
     def timed_out(self, seconds: float) -> Ending:
-        where = self._positions(self._files.ends(), self._files.heartbeats())
+        self._inbox.hear()
+        where = self._positions(self._inbox.ends, self._inbox.heartbeats)
         message = f"It ran into its timeout of {seconds:g} s, after {self.steps} steps."
         return Ending("timeout", message, where or self._tail(0))
 
@@ -89,7 +96,7 @@ class Watch:
             return self._given_up(ends, heartbeats)
         mismatch = any(_COLLECTIVES_DIFFER.search(text) for text in [*logs, *(error[2] for error in errors)])
         alone = [entry for entry in failed if entry[1] not in ends or ends[entry[1]].reason != "error"]
-        if self._processes == 1 and any(end.reason == "exit" for end in ends.values()) and errors:
+        if self._launchers and any(end.reason == "exit" for end in ends.values()) and errors:
             alone = []  # a launcher's status only repeats that of its ranks
         left = any(end.reason != "error" for end in ends.values())
         if mismatch or (errors and left and not alone):
@@ -99,7 +106,8 @@ class Watch:
             _, rank, traceback = errors[0]
             return Ending("crashed", f"Rank {rank} died first, with {_exception_line(traceback)}", traceback)
         _, number, code = alone[0]
-        who, tail = f"Rank {number}" if self._processes > 1 else "The process", self._tail(number)
+        one_of_several = f"The command on node {number}" if self._launchers else f"Rank {number}"
+        who, tail = one_of_several if self._processes > 1 else "The process", self._tail(number)
         if code < 0:
             killed = code == -signal.SIGKILL
             guess = " The system does that when memory runs out." if killed else ""

@@ -19,3 +19,9 @@ def own_gpu() -> Any:
             return torch.device("cuda", 0)
         _found.append(torch.device("cuda", used.index(max(used))))
     return _found[0]
+
+
+def used_gpu() -> Any:
+    """None while the rank has put nothing on one."""
+    torch = sys.modules["torch"]
+    return own_gpu() if torch.cuda.is_initialized() and torch.cuda.max_memory_allocated(own_gpu()) else None

@@ -10,11 +10,12 @@ import sys
 import threading
 import time
 from dataclasses import asdict
+from pathlib import Path
 from types import FrameType
 
 from instep.probe import frames
 from instep.probe.recorder import Recorder
-from instep.records.folders import write_whole
+from instep.records.folders import heartbeat_pipe
 from instep.records.messages import Heartbeat
 from instep.records.plan import Plan
 
@@ -27,6 +28,7 @@ _WAITING_PLACES = [
 ]
 # NCCL spins while it waits, and blocks wherever the host next needs a result, so only time tells a hang there.
 _GPU_PATIENCE = 25
+_MOST_CHARACTERS = 300  # a pipe keeps a line whole up to 4,096 bytes, and JSON may take 12 for a character
 _GRAPH_PATIENCE = 5  # TensorFlow waits for its input at the same place as for its peers
 
 
@@ -51,14 +53,22 @@ class HeartbeatThread:
             waiting = frame is not None and idle and _is_collective(frame, gpu)
             waiting_since = (waiting_since or time.monotonic()) if waiting else None
             patience = _GPU_PATIENCE if gpu else _GRAPH_PATIENCE if "Strategy" in header.backend else 1
-            heartbeat = Heartbeat(recorder.steps, header.world, frames.position(frame), waiting_since, patience)
+            where = frames.position(frame)[:_MOST_CHARACTERS]
+            heartbeat = Heartbeat(time.monotonic_ns(), recorder.steps, header.world, where, waiting_since, patience)
             del frame
             with contextlib.suppress(OSError):
-                write_whole(self._plan.files.message("heartbeat", recorder.rank), json.dumps(asdict(heartbeat)))
+                self._send(heartbeat)
             time.sleep(1)
             if os.getppid() != parent and os.getppid() == 1:
                 os._exit(1)  # even the supervisor is gone
         self._running_in = 0
+
+    def _send(self, heartbeat: Heartbeat) -> None:
+        pipe = os.open(heartbeat_pipe(Path(self._plan.temporary)), os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(pipe, json.dumps([self._recorder.rank, asdict(heartbeat)]).encode() + b"\n")
+        finally:
+            os.close(pipe)
 
 
 def _is_collective(frame: FrameType, gpu: bool) -> bool:

@@ -9,8 +9,9 @@ import importlib.util
 import json
 import os
 import platform
+import shutil
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from instep.probe.session import current_session
 from instep.records.folders import write_whole
@@ -27,7 +28,8 @@ def _with_torch(gpu: bool) -> _Tried:
     versions = {"torch": torch.__version__}
     if gpu:
         torch.cuda.set_device(device)
-        versions |= {"CUDA": torch.version.cuda, "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+        versions |= {"ROCm": torch.version.hip} if torch.version.hip else {"CUDA": torch.version.cuda}
+        versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
     dist.init_process_group("nccl" if gpu else "gloo")
     ones, rank = torch.ones(1, device=device), torch.tensor([float(dist.get_rank())], device=device)
     gathered = [torch.empty_like(rank) for _ in range(dist.get_world_size())]
@@ -67,6 +69,8 @@ def main(wanted: str = "torch") -> None:
     versions, collectives = provers[present[0]](plan.gpu) if present else ({}, None)
     node = os.environ.get("SLURMD_NODENAME") or platform.node()
     proof = Proof(node, {"Python": platform.python_version(), **versions}, collectives)
+    if os.path.isdir("/dev/shm"):
+        proof = replace(proof, shared_memory=shutil.disk_usage("/dev/shm").free)
     write_whole(plan.files.message("proof", os.environ["RANK"]), json.dumps(asdict(proof)))
 
 

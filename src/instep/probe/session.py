@@ -49,7 +49,7 @@ class Session:
         while not self.files.reference_plan.exists():
             if self.while_waiting:
                 self.while_waiting.pop()()
-            time.sleep(0.01)
+            time.sleep(self.plan.pause)
         return ReferencePlan.from_json(self.files.reference_plan.read_text("utf-8"))
 
     @property
@@ -133,8 +133,8 @@ class Session:
         sys.stdout.flush()
         sys.stderr.flush()
         # Pinned weights are junk: no `finally` block may publish them, so such a rank waits to be ended.
-        while self.plan.controls.pinned_weights or len(self.files.ends()) < self.recorder.world:
-            time.sleep(0.05)
+        while self.plan.controls.pinned_weights or len(self.files.numbers("end")) < self.recorder.world:
+            time.sleep(self.plan.pause)
         raise SystemExit(0)
 
     def crashed(self, error: BaseException) -> None:

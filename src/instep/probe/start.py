@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
+from types import ModuleType
 
 from instep.probe import warm
 from instep.probe.hooks import when_imported
@@ -13,6 +15,7 @@ from instep.probe.sandbox import install as sandbox
 from instep.probe.seeding import Seeding
 from instep.probe.session import begin_session
 from instep.records.plan import PLAN_VARIABLE, Plan
+from instep.records.versions import too_old
 
 
 def start() -> None:
@@ -25,4 +28,10 @@ def start() -> None:
     keras.install(session)
     if plan.controls.pinned_weights:
         warm.watch_for_differences(plan.files)
-    when_imported("torch", lambda _: importlib.import_module("instep.probe.torch.install").install(session))
+
+    def on_torch(torch: ModuleType) -> None:
+        if refusal := too_old("torch", getattr(torch, "__version__", "")):
+            sys.exit(refusal)
+        importlib.import_module("instep.probe.torch.install").install(session)
+
+    when_imported("torch", on_torch)

@@ -56,6 +56,7 @@ class Facts:
     instancenorm_buffers: tuple[str, ...] = ()
     initialised_in_shards: bool = False  # it was sharded before it had values
     low_precision: str = ""  # the weights' half-precision type, where they could not be widened
+    precisions: tuple[str, ...] = ()  # those below float32 that a full run computes in: "TF32", "float16", "bfloat16"
     engine: str = ""  # a library that keeps the weights in flat buffers, such as "FSDP1"
     aliases: tuple[tuple[str, str], ...] = ()  # a tied weight's further name, and its first
     chunks: tuple[tuple[str, int], ...] = ()  # the prefix of each model's names, and its place among the stages

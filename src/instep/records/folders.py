@@ -5,12 +5,15 @@ from __future__ import annotations
 import errno
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from instep.records.messages import Collectives, Heartbeat, ProcessExit, Proof, RankEnd
+from instep.records.messages import Collectives, Heartbeat, ProcessExit, Proof
 from instep.records.trace import RankTrace, read_rank
+
+_MESSAGE = re.compile(r"([a-z-]+)-(\d+)\.json")
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
@@ -32,6 +35,11 @@ def read_json(path: Path) -> Any:
         if error.errno not in (errno.ENOENT, errno.ESTALE):  # on NFS, another host has just replaced it
             raise
         return None
+
+
+def heartbeat_pipe(temporary: Path) -> Path:
+    """On each node, from its ranks to its supervisor."""
+    return temporary / ".instep-heartbeats"
 
 
 @dataclass(frozen=True)
@@ -119,18 +127,28 @@ class TrainingFolder:
         return {file for path in self.root.glob("imports-*.json") for file in read_json(path)}
 
     def message(self, kind: str, number: int | str) -> Path:
-        """A small JSON file that a process leaves for the others, such as its heartbeat or its exit status."""
+        """A small JSON file that a process leaves for the others, such as its exit status."""
         return self.work / f"{kind}-{number}.json"
 
+    def posted(self) -> list[tuple[str, int]]:
+        """The kind and number of each message."""
+        names = os.listdir(self.work) if self.work.is_dir() else []
+        return [(found[1], int(found[2])) for found in map(_MESSAGE.fullmatch, names) if found]
+
+    def numbers(self, kind: str) -> list[int]:
+        return [number for other, number in self.posted() if other == kind]
+
     def messages(self, kind: str) -> dict[int, Any]:
-        found = {int(path.stem.rpartition("-")[2]): read_json(path) for path in self.work.glob(f"{kind}-*.json")}
+        found = {number: read_json(self.message(kind, number)) for number in self.numbers(kind)}
         return {number: message for number, message in found.items() if message is not None}
 
-    def heartbeats(self) -> dict[int, Heartbeat]:
-        return {rank: Heartbeat(**fields) for rank, fields in self.messages("heartbeat").items()}
+    def heartbeats_of_node(self, number: int) -> Path:
+        return self.work / "heartbeats" / f"{number}.json"
 
-    def ends(self) -> dict[int, RankEnd]:
-        return {rank: RankEnd(**fields) for rank, fields in self.messages("end").items()}
+    def heartbeats(self) -> dict[int, Heartbeat]:
+        nodes = (read_json(path) or {} for path in self.heartbeats_of_node(0).parent.glob("[0-9]*.json"))
+        found = [(int(rank), Heartbeat(**fields)) for node in nodes for rank, fields in node.items()]
+        return dict(sorted(found, key=lambda entry: entry[1].number))
 
     def exits(self) -> dict[int, ProcessExit]:
         return {process: ProcessExit(**fields) for process, fields in self.messages("exit").items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from instep.records.trace import EndReason
@@ -9,8 +10,9 @@ from instep.records.trace import EndReason
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """From a rank, once a second."""
+    """From a rank, once a second, by way of its node's supervisor."""
 
+    number: int  # a later one has a higher
     steps: int
     world: int
     where: str  # the script's line at which it stands
@@ -53,3 +55,4 @@ class Proof:
     node: str
     versions: dict[str, str]
     collectives: Collectives | None = None  # None without a framework, or where one process holds all replicas
+    shared_memory: float = math.inf  # bytes free in /dev/shm, where there is one

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from instep.records.folders import TrainingFolder
 
 PLAN_VARIABLE = "INSTEP_PLAN"
+RANKS_HERE_VARIABLE = "INSTEP_RANKS_HERE"
 
 
 class Placed(NamedTuple):
@@ -104,6 +106,7 @@ class Plan:
     gpu: bool = False
     trackers: bool = False  # let the script reach its experiment trackers
     is_reference: bool = False  # it waits for a `ReferencePlan`, which is made from the candidate's traces
+    is_followed: bool = True  # by a reference, which wants its random draws
     spare_devices: int = 0  # shown to a reference whose script refuses to run with one
     count_argument: int | None = None  # the place of the rank count among the arguments that `spawn` passes on
     # Set by the checks of checkpoints.
@@ -116,6 +119,16 @@ class Plan:
     @property
     def files(self) -> TrainingFolder:
         return TrainingFolder(Path(self.folder))
+
+    @property
+    def ranks_here(self) -> int:
+        """In a training: how many ranks a launcher is to start on this node."""
+        return int(os.environ.get(RANKS_HERE_VARIABLE) or self.ranks)
+
+    @property
+    def pause(self) -> float:
+        """Seconds between a waiting rank's looks at the shared folder: all ranks together make 100 a second."""
+        return min(0.01 * self.ranks, 5.0)
 
     @property
     def follows_every_step(self) -> bool:

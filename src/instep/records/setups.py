@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from instep.errors import InputError
+from instep.records.containers import Container
 from instep.records.folders import TrainingFolder
 from instep.records.guarding import GuardChoice, chosen_guard
 from instep.records.secret_rules import PLACEHOLDER, Named
@@ -33,7 +34,10 @@ class Setup:
     ranks: int
     force_ranks: bool = True  # False lets a script or command that starts its own ranks keep its own number
     python: str | None = None  # None: the interpreter that runs instep
+    container: Container | None = None
+    framework: str | None = None  # None: whichever the script imports
     env: dict[str, str] = field(default_factory=dict, repr=False)
+    python_path: tuple[str, ...] = ()  # folders of ours that go before the training's own
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # more variables, which are never stored
     engine_secrets: tuple[Named, ...] = field(default=(), repr=False)  # those in Slurm's set-up lines
     seed: int = 0
@@ -45,6 +49,12 @@ class Setup:
 
     def is_but_for_its_ranks(self, other: "Setup") -> bool:
         return replace(self, ranks=other.ranks, force_ranks=other.force_ranks) == other
+
+    @property
+    def spans_nodes(self) -> bool:
+        """A command that is told of its nodes is started on each."""
+        words = " ".join((*self.command, *self.args, *self.env.values()))
+        return "{nodes}" in words or "{node_rank}" in words
 
     @property
     def wanted_secrets(self) -> list[str]:
@@ -59,7 +69,8 @@ class Setup:
     @property
     def concealer(self) -> Concealer:
         known = [*self.secrets.items(), *self.filled_secrets.items(), *self.engine_secrets]
-        return Concealer.of((*self.command, *self.args), self.env, known)
+        options = self.container.options if self.container else ()
+        return Concealer.of((*options, *self.command, *self.args), self.env, known)
 
     @property
     def main_file(self) -> str | None:
@@ -77,11 +88,19 @@ class Setup:
 @dataclass(frozen=True)
 class Devices:
     kind: Literal["gpu", "cpu"]
-    backend: Literal["nccl", "gloo"]
+    backend: str  # "nccl", "gloo", a Keras strategy's name, or "" where none is known to have been used
     names: tuple[str, ...]  # one per GPU, or the processor's
+    processor: str = ""
+    is_shared: bool = False  # all ranks have the same GPU
+    why_no_gpus: str = ""  # where the machine has some
+
+    @classmethod
+    def of_cpu(cls, processor: str, why_no_gpus: str = "") -> "Devices":
+        return cls("cpu", "gloo", (processor,), processor, why_no_gpus=why_no_gpus)
 
     def describe(self) -> str:
-        return f"{'GPUs' if self.kind == 'gpu' else 'CPU processes'} with {self.backend} ({self.names[0]})"
+        what = "CPU processes" if self.kind == "cpu" else "one shared GPU" if self.is_shared else "GPUs"
+        return f"{what}{f' with {self.backend}' * bool(self.backend)} ({self.names[0]})"
 
 
 @dataclass(kw_only=True)
@@ -90,7 +109,7 @@ class Training:
 
     setup: Setup
     files: TrainingFolder
-    devices: Devices
+    given: Devices
     # "budget": stopped at its step budget. "diverged": its ranks took different paths, then hung or crashed.
     # "refused": it crashed on a write that our guard could not take.
     status: Literal["finished", "budget", "crashed", "timeout", "diverged", "refused"]
@@ -108,6 +127,15 @@ class Training:
     @cached_property
     def traces(self) -> list[RankTrace]:
         return self.files.traces()
+
+    @property
+    def devices(self) -> Devices:
+        """Those that the ranks really used, and their back end. A script may leave its GPUs alone."""
+        headers = [trace.header for trace in self.traces if trace.steps]
+        backend = next((header.backend for header in headers if header.backend), "")
+        if gpus := tuple(header.device for header in headers if header.device != "cpu"):
+            return replace(self.given, backend=backend, names=gpus)
+        return replace(Devices.of_cpu(self.given.processor) if headers else self.given, backend=backend)
 
     @property
     def is_keras(self) -> bool:

@@ -38,4 +38,4 @@ class Measured:
 
 
 def hardware_of(devices: Devices) -> str:
-    return f"{devices.kind}: {' + '.join(sorted(set(devices.names)))}"
+    return f"{devices.kind}: {' + '.join(sorted(set(devices.names)))}{', shared' * devices.is_shared}"

@@ -3,7 +3,7 @@
 import fcntl
 import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -84,23 +84,26 @@ def prune(suite: Owner, keep: int, spare: Collection[Path] = ()) -> list[str]:
     whole = (run for run in runs if not ((result := _result_of(run)) and result.left_out))
     newest_whole = list(islice(whole, keep))
     for run in runs[keep:]:
-        bulk = _bulk(run)
-        if not bulk or run in newest_whole or any(path.resolve().is_relative_to(run.root) for path in spare):
+        if not _bulk(run) or run in newest_whole or any(path.resolve().is_relative_to(run.root) for path in spare):
             continue
-        if not _is_under_way(run):
-            for path in bulk:
+        with _held(run) as is_ours:
+            for path in _bulk(run) if is_ours else ():
                 shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-            pruned.append(run.id)
+        pruned += [run.id] * is_ours
     return pruned
 
 
-def _is_under_way(run: RunFolder) -> bool:
-    try:
-        with run.lock.open("r+") as lock:  # NFS gives an exclusive lock only to a writer
+@contextmanager
+def _held(run: RunFolder) -> Iterator[bool]:
+    """False while the run is under way. Otherwise a retry of it waits for the block's end."""
+    was_there = run.lock.exists()
+    with run.lock.open("a") as lock:  # NFS gives an exclusive lock only to a writer
+        try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # where there are no locks, the file alone tells
-        return not isinstance(error, FileNotFoundError)
-    return False
+            is_ours = True
+        except OSError as error:  # where there are no locks, the file alone tells
+            is_ours = not (was_there or isinstance(error, BlockingIOError))
+        yield is_ours
 
 
 def _bulk(run: RunFolder) -> list[Path]:

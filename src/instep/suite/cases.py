@@ -5,12 +5,14 @@ import math
 import os
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from instep.errors import InputError
 from instep.gates.full_options import FullOptions
+from instep.records.containers import Container, image_at
 from instep.records.guarding import GuardChoice
 from instep.records.paths import user_path
 from instep.records.secret_rules import in_settings
@@ -20,7 +22,7 @@ from instep.suite.document import MAX_BYTES
 from instep.suite.models import MAX_RANKS, CaseEntry, Checks, ExpectedFailure, Reference, Side
 
 MAX_CASES = 1000
-_FILLED_LATER = ("port", "output", "seed")
+_FILLED_LATER = ("port", "output", "seed", "nodes", "node_rank", "ranks_per_node", "master_addr")
 _BATCH_OPTION = re.compile(r"batch|(^|[-_.])(bs|bsz|b|gbs|mbs)$|accum", re.IGNORECASE)
 
 Cell = dict[str, tuple[str, ...]]
@@ -64,7 +66,7 @@ def _settings_of(entry: CaseEntry) -> str:
     return entry.model_dump_json(exclude={"matrix"}, exclude_defaults=True)
 
 
-def expand(entry: CaseEntry, folder: Path, default_ranks: int, guard: GuardChoice) -> list[Case]:
+def expand(entry: CaseEntry, folder: Path, default_ranks: Callable[[Setup], int], guard: GuardChoice) -> list[Case]:
     if (count := math.prod(map(len, entry.matrix.values()))) > MAX_CASES:
         raise InputError(f"the matrix makes {count:,} cases, and a suite may have {MAX_CASES:,}.")
     axes = [[_axis_value(entry, key, value) for value in values] for key, values in entry.matrix.items()]
@@ -99,11 +101,13 @@ def _axis_value(entry: CaseEntry, key: str, value: Any) -> tuple[str, ...]:
     return (value,)
 
 
-def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int, guard: GuardChoice) -> Case:
+def _case(
+    entry: CaseEntry, cell: Cell, folder: Path, default_ranks: Callable[[Setup], int], guard: GuardChoice
+) -> Case:
     ranks = int(cell["ranks"][0]) if "ranks" in cell else entry.ranks
     common = Setup(
         cwd=folder,
-        ranks=ranks or default_ranks,
+        ranks=ranks or 0,
         force_ranks=ranks is not None,
         timeout=entry.timeout,
         max_steps=entry.max_steps,
@@ -112,6 +116,7 @@ def _case(entry: CaseEntry, cell: Cell, folder: Path, default_ranks: int, guard:
         seed=entry.seeds[0] if entry.seeds else 0,
     )
     candidate = _overlay(common, entry, cell, folder)
+    candidate = replace(candidate, ranks=ranks or default_ranks(candidate))
     reference = _reference(candidate, entry.reference, cell, folder) if entry.reference else None
     family, name = _names(entry, cell, [candidate, reference] if reference else [candidate])
     checks = entry.checks
@@ -184,6 +189,9 @@ def _overlay(setup: Setup, side: Side, cell: Cell, folder: Path) -> Setup:
     if side.python:
         python = fill(side.python)
         setup = replace(setup, python=str(locate(python)) if os.sep in python else python)
+    if asked := side.container:
+        image, mounts = image_at(fill(asked.image), folder), tuple(str(locate(path)) for path in asked.mounts)
+        setup = replace(setup, container=Container(image, asked.runtime, mounts, tuple(map(fill, asked.options))))
     env = setup.env | {name: fill(value) for name, value in side.env.items()}
     return replace(setup, env=env, cwd=locate(side.cwd) if side.cwd else setup.cwd)
 

@@ -16,6 +16,7 @@ from instep.records.guarding import chosen_guard
 from instep.records.paths import user_path
 from instep.records.secret_rules import in_text
 from instep.records.secrets import Concealer, conceal_text
+from instep.records.setups import Setup
 from instep.runs.owners import Owner
 from instep.suite.cases import MAX_CASES, Case, expand, expanded_size
 from instep.suite.document import MAX_BYTES, read_document
@@ -92,7 +93,12 @@ def _load(path: Path) -> Suite:
     if settings.require_gpus and settings.engine.cpu:
         raise InputError(document.located(("require_gpus",), "`require_gpus` contradicts the engine's `cpu`."))
     engine = settings.engine
-    ranks = max(2, (engine.nodes or 1) * (engine.gpus_per_node or 1)) if engine.kind == "slurm" else default_ranks()
+
+    def ranks(setup: Setup) -> int:
+        if engine.kind == "slurm":
+            return max(2, (engine.nodes or 1) * (engine.gpus_per_node or 1))
+        return default_ranks(setup)
+
     guard = settings.guard or chosen_guard()
     cases: dict[str, Case] = {}
     size = 0

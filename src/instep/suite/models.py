@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, create_model, field
 from instep.gates.limits import Accuracy, BaselineFile, HistoryFile, Options, Parity, Positive, Seeds, SpeedLimits
 from instep.gates.registry import GATES
 from instep.launch.engines.slurm_options import SlurmOptions
+from instep.records.containers import Runtime
 from instep.records.guarding import GuardChoice
 from instep.stepcheck.rules.registry import check_allowed
 
@@ -130,6 +131,20 @@ class Checks(_RegisteredGates):  # type: ignore[misc]
         return [name for name in self.names if name in GATES and GATES[name].needs_reference(getattr(self, name))]
 
 
+class ContainerOptions(Section):
+    """A bare string stands for `image`."""
+
+    image: Location
+    runtime: Runtime | None = None
+    mounts: Annotated[tuple[Location, ...], BeforeValidator(_listed)] = ()
+    options: Words = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_image(cls, value: Any) -> Any:
+        return {"image": value} if isinstance(value, str) else value
+
+
 class Side(Section):
     """What the candidate and the reference may each set."""
 
@@ -139,6 +154,7 @@ class Side(Section):
     args: Words | None = None
     ranks: Ranks | None = None
     python: Location | None = None
+    container: ContainerOptions | None = None
     cwd: Location | None = None
     env: dict[Variable, Text] = Field(default_factory=dict)
 
@@ -249,6 +265,13 @@ class Keep(Section):
 class LocalOptions(Section):
     kind: Literal["local"] = "local"
     cpu: bool = False  # leave the GPUs alone
+    share_gpu: bool = False  # where there are fewer GPUs than ranks, all of them take one
+
+    @model_validator(mode="after")
+    def _one_kind_of_device(self) -> Self:
+        if self.cpu and self.share_gpu:
+            raise ValueError("has both `cpu` and `share_gpu`. Keep one")
+        return self
 
 
 class SuiteFile(Section):

@@ -56,18 +56,19 @@ def assert_in_step(
         script=find(script),
         args=tuple(map(str, args)),
         cwd=folders[0],
-        ranks=ranks or default_ranks(),
+        ranks=ranks or 0,
         env=dict(env or {}),
         timeout=timeout,
     )
+    candidate = replace(candidate, ranks=ranks or default_ranks(candidate))
     one_process = replace(candidate, ranks=1, script=find(reference or script))
     check_startable(candidate)
     check_startable(one_process)
     run = create_run("pytest")
-    with LocalEngine().provision(candidate.ranks, cpu=cpu) as allocation:
+    with LocalEngine().provision(candidate.ranks, [candidate], cpu=cpu) as allocation:
         runner = Runner(allocation, run.case(candidate.title))
         found = check_steps(runner, candidate, one_process, steps=steps, strict=strict, allow=allowed)
-    check = as_result(found, allocation.devices)
+    check = as_result(found, runner.ran_on)
     check.details += runner.remarks
     result = Result(checks=[replace(check, case=candidate.title)])
     if result.verdict != Verdict.PASS:

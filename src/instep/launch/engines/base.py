@@ -1,14 +1,17 @@
 """The interface that every engine gives to its users."""
 
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from instep.launch.engines.hardware import Gpu
+from instep.records.containers import Container
 from instep.records.folders import TrainingFolder
 from instep.records.guarding import GuardChoice
-from instep.records.setups import Devices
+from instep.records.setups import Devices, Setup
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Slot:
 
     node: int
     host: str  # as the other nodes reach it
-    gpu: str | None  # its entry in the node's CUDA_VISIBLE_DEVICES
+    gpu: Gpu | None
     threads: int
 
 
@@ -28,6 +31,14 @@ class Process:
     argv: list[str]
     cwd: Path
     env: dict[str, str] = field(repr=False)  # on top of the node's own; may hold secrets, so never written to disk
+    ahead: dict[str, str] = field(default_factory=dict)  # of a search path, which a node or an image has its own of
+
+    def on_this_node(self) -> "Process":
+        paths = {name: (os.environ | self.env).get(name, "") for name in self.ahead}
+        for name, first in self.ahead.items():
+            if not (paths[name] + os.pathsep).startswith(first + os.pathsep):
+                paths[name] = os.pathsep.join(filter(None, [first, paths[name]]))
+        return replace(self, env=self.env | paths, ahead={})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,16 +50,21 @@ class JobSpec:
     one_machine: bool
     trackers: bool = False
     warm: int | None = None  # jobs with the same number may be forked from one process that has imported torch
+    container: Container | None = None
+    interpreter: str = ""  # for the supervisor in that container
+    gpus: bool = False  # the container is to see them
 
     def to_json(self) -> dict[str, Any]:
         processes = [{**asdict(process), "cwd": str(process.cwd)} for process in self.processes]
-        return vars(self) | {"processes": processes, "files": str(self.files.root), "temporary": str(self.temporary)}
+        paths = {"files": str(self.files.root), "temporary": str(self.temporary)}
+        return vars(self) | paths | {"processes": processes, "container": self.container and asdict(self.container)}
 
     @classmethod
     def from_json(cls, sent: dict[str, Any]) -> "JobSpec":
         processes = [Process(**process | {"cwd": Path(process["cwd"])}) for process in sent["processes"]]
         paths: dict[str, Any] = {"files": TrainingFolder(Path(sent["files"])), "temporary": Path(sent["temporary"])}
-        fields: dict[str, Any] = {**sent, **paths, "processes": processes}
+        container = sent["container"] and Container(**sent["container"])
+        fields: dict[str, Any] = {**sent, **paths, "processes": processes, "container": container}
         return cls(**fields)
 
 
@@ -74,6 +90,15 @@ class Allocation(Protocol):
 
 class Engine(Protocol):
     def provision(
-        self, ranks: int, *, cpu: bool = False, require_gpus: bool = False, alone: bool = False
+        self,
+        ranks: int,
+        sides: Sequence[Setup] = (),
+        *,
+        cpu: bool = False,
+        require_gpus: bool = False,
+        alone: bool = False,
     ) -> AbstractContextManager[Allocation]:
-        """Waits for devices that no other run holds. `alone` also waits for a quiet machine, to measure speed."""
+        """Waits for devices that no other run holds, and that the frameworks of all the `sides` can use.
+
+        `alone` also waits for a quiet machine, to measure speed.
+        """

@@ -14,4 +14,4 @@ def engine_for(
         from instep.launch.engines.slurm import SlurmEngine  # it loads submitit
 
         return SlurmEngine(options, cancelled, progress)
-    return LocalEngine(cancelled, progress)
+    return LocalEngine(cancelled, progress, share_gpu=getattr(options, "share_gpu", False))

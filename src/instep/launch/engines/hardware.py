@@ -7,16 +7,25 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
 
 @dataclass(frozen=True)
 class Gpu:
     entry: str  # how CUDA_VISIBLE_DEVICES names it
     uuid: str
     name: str
+    rocm: bool = False
+
+
+def may_have_gpus() -> bool:
+    """Whether a framework is worth its import to ask. The device files are NVIDIA's, AMD's and those of WSL."""
+    has_driver = shutil.which("nvidia-smi") or any(map(os.path.exists, _DEVICE_FILES))
+    return bool(has_driver) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 
 def visible_gpus() -> list[Gpu]:
-    """The GPUs that CUDA would show a process started from here, in its order."""
+    """By NVIDIA's driver: those that CUDA would show a process started from here, in its order."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen == "" or not (program := shutil.which("nvidia-smi")):
         return []
@@ -26,7 +35,7 @@ def visible_gpus() -> list[Gpu]:
     except (subprocess.SubprocessError, OSError):
         return []
     rows = ([cell.strip() for cell in line.split(",", 2)] for line in listing.splitlines())
-    present = [Gpu(*row) for row in rows if len(row) == 3]
+    present = [Gpu(row[0], row[1], row[2]) for row in rows if len(row) == 3]
     if chosen is None:
         return present
     visible: list[Gpu] = []

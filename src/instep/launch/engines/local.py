@@ -1,12 +1,15 @@
 """Ranks as processes on this machine."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import random
 import shutil
 import socket
 import sys
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,26 +18,37 @@ from pathlib import Path
 from instep.errors import MachineError
 from instep.launch.engines import hardware
 from instep.launch.engines.base import JobSpec, Slot
+from instep.launch.engines.survey import Software, Usable, survey, too_few
 from instep.launch.engines.warm import WarmJob, WarmServer
 from instep.launch.guards import mounts
 from instep.launch.tied import TiedProcess
 from instep.records import store
 from instep.records.privacy import keep_private
-from instep.records.setups import Devices
+from instep.records.setups import Devices, Setup
 
 # The same for every user and whatever TMPDIR says, as they all share the GPUs.
 _GPU_LOCKS = Path("/tmp")
-
-
-def count_gpus() -> int:
-    return len(hardware.visible_gpus())
-
-
-def default_ranks() -> int:
-    return max(2, count_gpus())
-
-
 _PORTS = range(15000, 29000)
+
+_surveyed: dict[tuple[Software, tuple[hardware.Gpu, ...]], Usable] = {}
+_surveying = threading.Lock()
+
+
+def usable_gpus(sides: Sequence[Setup] = (), cancelled: Callable[[], bool] = lambda: False) -> Usable:
+    """By all the sides' frameworks, or else by that of instep's own interpreter. Each is asked once."""
+    if not hardware.may_have_gpus():
+        return Usable()
+    listed, answers = hardware.visible_gpus(), []
+    for asked in dict.fromkeys(map(Software.of, sides or [Setup(cwd=Path.cwd(), ranks=1)])):
+        with _surveying, tempfile.TemporaryDirectory(prefix="instep-") as folder:
+            if (key := (asked, tuple(listed))) not in _surveyed:
+                _surveyed[key] = survey(asked, {0: listed}, LocalJob, Path(folder), cancelled)[0]
+        answers.append(_surveyed[key])
+    return Usable.by_all(answers)
+
+
+def default_ranks(setup: Setup) -> int:
+    return max(2, len(usable_gpus([setup]).gpus))
 
 
 def free_port() -> int:
@@ -49,7 +63,8 @@ def free_port() -> int:
 class LocalJob:
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
-        self._supervisor = TiedProcess(str(Path(__file__).with_name("supervisor.py")), spec.to_json())
+        script = Path(__file__).with_name("contained.py" if spec.container else "supervisor.py")
+        self._supervisor = TiedProcess(str(script), spec.to_json())
 
     def verify(self) -> None:
         if (code := self._supervisor.poll()) is not None:
@@ -74,7 +89,7 @@ class LocalAllocation:
 
     def start(self, spec: JobSpec) -> LocalJob | WarmJob:
         # CUDA doesn't survive a fork, and whether an import has touched it can't be told beforehand.
-        if spec.warm is None or self.devices.kind == "gpu" or sys.platform != "linux":
+        if spec.warm is None or spec.container or self.devices.kind == "gpu" or sys.platform != "linux":
             return LocalJob(spec)
         if spec.warm not in self._servers or not self._servers[spec.warm].is_alive:
             self._servers[spec.warm] = WarmServer(spec)
@@ -86,6 +101,7 @@ class LocalAllocation:
 class LocalEngine:
     cancelled: Callable[[], bool] = lambda: False
     progress: Callable[[str], None] = lambda _: None
+    share_gpu: bool = False  # where there are fewer GPUs than ranks, all of them take one
     _waiting: bool = False
 
     def _queue(self) -> None:
@@ -98,13 +114,21 @@ class LocalEngine:
 
     @contextlib.contextmanager
     def provision(
-        self, ranks: int, *, cpu: bool = False, require_gpus: bool = False, alone: bool = False
+        self,
+        ranks: int,
+        sides: Sequence[Setup] = (),
+        *,
+        cpu: bool = False,
+        require_gpus: bool = False,
+        alone: bool = False,
     ) -> Iterator[LocalAllocation]:
-        gpus = [] if cpu else hardware.visible_gpus()
-        if require_gpus and len(gpus) < ranks:
+        usable = Usable() if cpu else usable_gpus(sides, self.cancelled)
+        needed = 1 if self.share_gpu and len(usable.gpus) < ranks else ranks
+        if (require_gpus or self.share_gpu) and len(usable.gpus) < needed:
+            option = "require_gpus" if require_gpus else "the sharing of one"
             raise MachineError(
-                f"GPUs are required, and {ranks} ranks need {ranks}, but {len(gpus)} are visible. "
-                "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or drop require_gpus to run on CPU processes."
+                f"GPUs are required, and {too_few(needed, usable)}. "
+                f"See what `instep doctor` says, or drop {option} to run on CPU processes."
             )
         threads = max(1, hardware.cores() // ranks)
         with contextlib.ExitStack() as held:
@@ -112,17 +136,18 @@ class LocalEngine:
             machine = store.home() / f"machine-{store.folder_name(socket.gethostname())}.lock"  # homes may be shared
             while not _lock(held, machine, shared=not alone):
                 self._queue()
-            if len(gpus) < ranks:
-                devices = Devices("cpu", "gloo", (hardware.processor_name(),))
+            processor = hardware.processor_name()
+            if len(usable.gpus) < needed:
+                devices = Devices.of_cpu(processor, too_few(ranks, usable) if usable != Usable() else "")
                 yield LocalAllocation(devices, [Slot(0, "127.0.0.1", None, threads)] * ranks, held)
             else:
-                taken = _take_gpus(held, gpus, ranks, self._queue)
-                devices = Devices("gpu", "nccl", tuple(gpu.name for gpu in taken))
-                yield LocalAllocation(devices, [Slot(0, "127.0.0.1", gpu.entry, threads) for gpu in taken], held)
+                taken = _take_gpus(held, usable.gpus, needed, self._queue) * (ranks // needed)
+                devices = Devices("gpu", "nccl", tuple(gpu.name for gpu in taken), processor, is_shared=needed < ranks)
+                yield LocalAllocation(devices, [Slot(0, "127.0.0.1", gpu, threads) for gpu in taken], held)
 
 
 def _take_gpus(
-    held: contextlib.ExitStack, gpus: list[hardware.Gpu], count: int, wait: Callable[[], None]
+    held: contextlib.ExitStack, gpus: Sequence[hardware.Gpu], count: int, wait: Callable[[], None]
 ) -> list[hardware.Gpu]:
     """Takes all of them or none, so that two runs can't each wait for the other's."""
     while True:
@@ -148,5 +173,8 @@ def _lock(held: contextlib.ExitStack, path: Path, *, shared: bool = False) -> bo
     except BlockingIOError:
         os.close(descriptor)
         return False
+    except OSError as error:  # Lustre has no locks unless it is mounted with them, nor has NFS without its lock service
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
     held.callback(os.close, descriptor)
     return True

@@ -1,23 +1,24 @@
 """Ranks on the nodes of a Slurm job. One job serves all the trainings of a case."""
 
 import contextlib
-import os
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from instep import __version__
 from instep.errors import MachineError
 from instep.launch.engines import slurm_batch
 from instep.launch.engines.base import JobSpec, Slot
+from instep.launch.engines.hardware import Gpu
 from instep.launch.engines.slurm_mailbox import Mailbox, seal
 from instep.launch.engines.slurm_options import SlurmOptions
+from instep.launch.engines.survey import Software, Usable, survey, too_few
 from instep.records.folders import TrainingFolder
-from instep.records.plan import Plan
-from instep.records.setups import Devices
+from instep.records.setups import Devices, Setup
 
 _ASK_SLURM_SECONDS = 10.0
 _REPLY_SECONDS = 180.0
@@ -50,10 +51,10 @@ class SlurmAllocation:
         """Gives each node its order, and waits for their replies."""
         with self._one_order_at_a_time:
             for node, order in orders.items():
-                self._mailbox.post(f"order-{node}", seal(order, self._nodes[node]["key"]))
+                self._mailbox.of_node(node).post("order", seal(order, self._nodes[node]["key"]))
             deadline, results = time.monotonic() + _REPLY_SECONDS, {}
             for node in orders:
-                while (reply := self._mailbox.take(f"reply-{node}")) is None:
+                while (reply := self._mailbox.of_node(node).take("reply")) is None:
                     if time.monotonic() > deadline:
                         silent = f"Node {self._nodes[node]['name']} of Slurm job {self.job.id} no longer answers."
                         self.lost = MachineError(silent, passing=True)
@@ -66,14 +67,7 @@ class SlurmAllocation:
         return int(self.order({node: {"verb": "port"}})[node])
 
     def start(self, spec: JobSpec) -> "SlurmJob":
-        plan = Plan.load(str(spec.files.plan))
-        if plan.layout == "command" and plan.gpu and self.slots[plan.ranks - 1].node != self.slots[0].node:
-            raise MachineError(
-                "A `command` starts its own ranks, and so only on one node. "
-                "Name the `script` instead, and instep starts its ranks on all the nodes."
-            )
-        inherited = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH")}
-        common = {"verb": "start", "training": str(spec.files.root), "inherited": inherited}
+        common = {"verb": "start", "training": str(spec.files.root)}
         orders = {}
         for node in dict.fromkeys(process.node for process in spec.processes):
             share = replace(spec, processes=[process for process in spec.processes if process.node == node])
@@ -106,36 +100,59 @@ class SlurmEngine:
 
     @contextlib.contextmanager
     def provision(
-        self, ranks: int, *, cpu: bool = False, require_gpus: bool = False, alone: bool = False
+        self,
+        ranks: int,
+        sides: Sequence[Setup] = (),
+        *,
+        cpu: bool = False,
+        require_gpus: bool = False,
+        alone: bool = False,
     ) -> Iterator[SlurmAllocation]:
         """Slurm gives each job cores and GPUs of its own, so `alone` asks for nothing more."""
         cpu = cpu or self.options.cpu
         counts = self.options.spread(ranks)
         with slurm_batch.submitted(self.options, counts, gpus=not cpu) as job, _heartbeat(Mailbox(job.folder)):
             nodes = self._wait_for_nodes(job, len(counts))
-            bare = [node["name"] for node, count in zip(nodes, counts, strict=True) if cpu or len(node["gpus"]) < count]
+            allocation = SlurmAllocation(job, nodes)
+            usable = [Usable()] * len(nodes) if cpu else self._usable(allocation, nodes, sides)
+            bare = [node for node, count in enumerate(counts) if len(usable[node].gpus) < count]
+            lack = too_few(counts[bare[0]], usable[bare[0]]) if bare else ""
             if bare and require_gpus:
                 raise MachineError(
-                    f"GPUs are required, one for each rank, and the job has too few on {', '.join(bare)}. "
-                    "Check the engine's `partition` and `gpus_per_node`, or drop require_gpus to run on CPU processes."
+                    f"GPUs are required, and the job has too few on {', '.join(nodes[node]['name'] for node in bare)}: "
+                    f"{lack}. Check the engine's `partition` and `gpus_per_node`, or drop require_gpus."
                 )
-            allocation = SlurmAllocation(job, nodes)
             hosts = [slurm_batch.address_of(node["name"]) for node in nodes]
-            places = [(node, local) for node, count in enumerate(counts) for local in range(count)]
-            gpus: list[Any] = [{} if bare else nodes[node]["gpus"][local] for node, local in places]
             allocation.slots = [
-                Slot(node, hosts[node], gpu.get("entry"), self.options.cpus_per_rank)
-                for (node, _), gpu in zip(places, gpus, strict=True)
+                Slot(node, hosts[node], None if bare else usable[node].gpus[local], self.options.cpus_per_rank)
+                for node, count in enumerate(counts)
+                for local in range(count)
             ]
-            on_cpu = Devices("cpu", "gloo", (nodes[0]["processor"],))
-            allocation.devices = on_cpu if bare else Devices("gpu", "nccl", tuple(gpu["name"] for gpu in gpus))
+            names, processor = tuple(slot.gpu.name for slot in allocation.slots if slot.gpu), nodes[0]["processor"]
+            on_cpu = Devices.of_cpu(processor, lack if self.options.gpus_per_node and not cpu else "")
+            allocation.devices = on_cpu if bare else Devices("gpu", "nccl", names, processor)
             self.progress(f"Slurm job {job.id} runs on {', '.join(node['name'] for node in nodes)}")
             yield allocation
+
+    def _usable(self, allocation: SlurmAllocation, nodes: list[dict[str, Any]], sides: Sequence[Setup]) -> list[Usable]:
+        if not all(node["may_have_gpus"] for node in nodes):
+            return [Usable()] * len(nodes)
+        listed = {number: [Gpu(**gpu) for gpu in node["gpus"]] for number, node in enumerate(nodes)}
+        asked = dict.fromkeys(map(Software.of, sides or [Setup(cwd=Path.cwd(), ranks=1)]))
+        answers = [
+            survey(software, listed, allocation.start, allocation.job.folder / f"survey-{number}", self.cancelled)
+            for number, software in enumerate(asked)
+        ]
+        return [Usable.by_all(answer[node] for answer in answers) for node in listed]
 
     def _wait_for_nodes(self, job: slurm_batch.BatchJob, count: int) -> list[dict[str, Any]]:
         mailbox, submitted = Mailbox(job.folder), time.monotonic()
         queued_until, next_question, told = submitted, submitted, ""
-        while not all(nodes := [mailbox.read(f"node-{node}") for node in range(count)]):
+        nodes: list[dict[str, Any]] = []
+        while len(nodes) < count:
+            if about := mailbox.of_node(len(nodes)).read("about"):
+                nodes.append(about)
+                continue
             if self.cancelled():
                 raise MachineError("The run was cancelled.")
             if (now := time.monotonic()) >= next_question:
@@ -150,7 +167,7 @@ class SlurmEngine:
                         told = status.reason
                 elif now - queued_until > _START_SECONDS:
                     raise MachineError(
-                        f"Slurm job {job.id} has run for {_START_SECONDS:g} s, and only {sum(map(bool, nodes))} of its "
+                        f"Slurm job {job.id} has run for {_START_SECONDS:g} s, and not all of its "
                         f"{count} nodes have answered in {job.folder.parent}. All must see that folder."
                     )
             time.sleep(0.1)

@@ -18,6 +18,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from instep.errors import MachineError
 from instep.launch.engines import slurm_node
+from instep.launch.engines.slurm_mailbox import Mailbox
 from instep.launch.engines.slurm_options import SlurmOptions
 from instep.records import store
 from instep.records.privacy import make_private_folder
@@ -102,6 +103,8 @@ def submitted(options: SlurmOptions, ranks_by_node: list[int], *, gpus: bool) ->
     name = f"instep-{secrets.token_hex(6)}"
     folder = store.slurm_folder(name)
     make_private_folder(folder)
+    for node in range(len(ranks_by_node)):  # a network file system would remember for a while that it was missing
+        Mailbox(folder).of_node(node).root.mkdir(parents=True)
     for variable in SERVER_PASSWORDS:  # sbatch would store them with the job. Prefect has read them by now
         os.environ.pop(variable, None)
     if "SLURM_JOB_ID" in os.environ:  # the new job's srun would take this one's memory and cores for its own

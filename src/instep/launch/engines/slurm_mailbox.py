@@ -1,6 +1,8 @@
 """How instep and the nodes of a Slurm job talk: through files, so that nothing has to listen on the network.
 
-Orders hold secrets, so each is sealed with a key that only its node's memory has.
+Orders hold secrets, so each is sealed with a key that only its node's memory has. A pipe through `srun --jobid` is no
+substitute: that srun listens on the submitting host, carries its input in the clear, and starts tasks that lack all
+that the job's set-up lines have exported.
 """
 
 import json
@@ -22,12 +24,17 @@ _PADDING = padding.OAEP(padding.MGF1(hashes.SHA256()), hashes.SHA256(), None)
 class Mailbox:
     root: Path
 
+    def of_node(self, node: int) -> "Mailbox":
+        """Each has a folder of its own, so that no listing grows with the job."""
+        return Mailbox(self.root / "nodes" / str(node))
+
     def post(self, name: str, content: Any) -> None:
         write_whole(self.root / f"{name}.json", json.dumps(content))
 
     def read(self, name: str) -> Any:
         # A listing makes a network file system forget that the file was missing a moment ago.
-        return read_json(self.root / f"{name}.json") if f"{name}.json" in os.listdir(self.root) else None
+        is_there = self.root.is_dir() and f"{name}.json" in os.listdir(self.root)
+        return read_json(self.root / f"{name}.json") if is_there else None
 
     def take(self, name: str) -> Any:
         if (content := self.read(name)) is not None:

@@ -33,7 +33,8 @@ _OF_A_RANK = {
 
 
 def serve(folder: str) -> None:
-    mailbox, node, key = Mailbox(Path(folder)), os.environ["SLURM_PROCID"], Key()
+    mailbox, node, key = Mailbox(Path(folder)), int(os.environ["SLURM_PROCID"]), Key()
+    own = mailbox.of_node(node)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # submitit would ignore it
     for name in [name for name in os.environ if _OF_THIS_TASK.match(name)]:
         del os.environ[name]
@@ -42,23 +43,25 @@ def serve(folder: str) -> None:
         "version": __version__,
         "processor": hardware.processor_name(),
         # Unless the cluster confines devices, a job without any sees those of other jobs.
-        "gpus": [asdict(gpu) for gpu in hardware.visible_gpus()] if os.environ.get("SLURM_STEP_GPUS") else [],
+        "may_have_gpus": bool(os.environ.get("SLURM_STEP_GPUS")) and hardware.may_have_gpus(),
+        "gpus": [asdict(gpu) for gpu in hardware.visible_gpus()],
         "key": key.public,
     }
-    mailbox.post(f"node-{node}", about)
+    own.post("about", about)
     jobs: dict[str, LocalJob] = {}
-    beat, heard = None, time.monotonic()
+    beat, heard, ordered = None, time.monotonic(), time.monotonic()
     try:
         while True:
-            if sealed := mailbox.take(f"order-{node}"):
-                mailbox.post(f"reply-{node}", {"result": _obey(jobs, **key.unseal(sealed))})
+            if sealed := own.take("order"):
+                own.post("reply", {"result": _obey(jobs, **key.unseal(sealed))})
+                ordered = time.monotonic()
             if time.monotonic() - heard > 10 and beat != (beat := mailbox.read("heartbeat")):
                 heard = time.monotonic()
             if time.monotonic() - heard > SILENCE_SECONDS:  # after that look, as Slurm may have suspended the job
                 sys.exit(f"No word from instep for {SILENCE_SECONDS:g} s, so the job ends.")
             for job in jobs.values():
                 job.verify()
-            time.sleep(0.05)
+            time.sleep(min(1.0, 0.05 + (time.monotonic() - ordered) / 20))  # orders come in bursts
     finally:
         with contextlib.suppress(OSError):
             if mailbox.root.exists():
@@ -72,17 +75,12 @@ def _obey(jobs: dict[str, LocalJob], verb: str, training: str = "", **details: A
         return free_port()
     if verb == "start":
         spec = JobSpec.from_json(details["spec"])
-        processes = [_adapted(process, details["inherited"]) for process in spec.processes]
-        jobs[training] = LocalJob(replace(spec, processes=processes))
+        jobs[training] = LocalJob(replace(spec, processes=list(map(_adapted, spec.processes))))
     elif training in jobs:
         jobs.pop(training).stop()
     return None
 
 
-def _adapted(process: Process, inherited: dict[str, str]) -> Process:
+def _adapted(process: Process) -> Process:
     env = {name: process.env[source] for name, source in _OF_A_RANK.items() if source in process.env}
-    env |= process.env
-    for name, value in inherited.items():  # search paths go on with the node's own, which set-up lines extend
-        if env.get(name, "").endswith(value):
-            env[name] = os.pathsep.join(filter(None, [env[name].removesuffix(value).rstrip(":"), os.environ.get(name)]))
-    return replace(process, env=env)
+    return replace(process, env=env | process.env)

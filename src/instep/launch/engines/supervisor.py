@@ -1,7 +1,7 @@
 """The parent of a job's processes on one node. It ends them all, and their descendants, when its input closes.
 
 That pipe closes however instep ends, SIGKILL included. Run as a script, with the standard library alone; the job
-arrives as one line of JSON on the same pipe, so that secrets touch no disk.
+arrives as one line of JSON on the same pipe, so that secrets touch no disk. In a container it has the image's Python.
 """
 
 import json
@@ -17,6 +17,7 @@ sys.path.append(str(Path(__file__).parents[3]))
 
 from instep.launch import descendants
 from instep.launch.engines.base import JobSpec
+from instep.launch.engines.heartbeats import Heartbeats
 from instep.launch.guards import mounts
 from instep.launch.guards.spawning import Spawn, execute
 from instep.launch.guards.start import start
@@ -31,7 +32,7 @@ def supervise(job: JobSpec, lifeline: int, spawn: Spawn = execute) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
     job.temporary.mkdir(mode=0o700, exist_ok=True)
-    supervisor = os.getpid()
+    heartbeats, supervisor = Heartbeats(job), os.getpid()
     leaders: list[int] = []
     try:
         started = start(job, spawn)
@@ -44,6 +45,7 @@ def supervise(job: JobSpec, lifeline: int, spawn: Spawn = execute) -> None:
         while lifeline not in (ready := dict(events.poll(20))):
             for listener, event in ready.items():
                 started.answer() if event & select.POLLIN else events.unregister(listener)
+            heartbeats.pass_on()
             for process, identity in list(running.items()):
                 if (code := _status(identity)) is not None:
                     write_whole(job.files.message("exit", process), json.dumps({"code": code, "time": time.time()}))

@@ -21,7 +21,7 @@ _OF_ONE_TRAINING = (PLAN_VARIABLE, "TMPDIR")
 class WarmServer:
     def __init__(self, like: JobSpec) -> None:
         """It serves jobs with that one's interpreter and settings."""
-        first = like.processes[0]
+        first = like.processes[0].on_this_node()
         env = os.environ | {name: value for name, value in first.env.items() if name not in _OF_ONE_TRAINING}
         env |= caches.find(env, os.path.realpath(first.cwd), trackers=False).env
         self._requests, theirs = socket.socketpair()

@@ -16,6 +16,7 @@ from instep.launch.guards.paused_writes import PATHS, PausedWrites
 from instep.launch.guards.spawning import Forked, Spawn
 from instep.probe.sandbox import commands
 from instep.records.guarding import Guard, Guarding, Kept
+from instep.records.plan import Plan
 
 
 @dataclass
@@ -38,9 +39,12 @@ class Started:
 
 
 def start(job: JobSpec, spawn: Spawn) -> Started:
+    job = replace(job, processes=[each.on_this_node() for each in job.processes])
     project, env = os.path.realpath(job.processes[0].cwd), os.environ | job.processes[0].env
     guarding = Guarding(writable=[str(job.files.root), str(job.temporary)], one_machine=job.one_machine)
     if job.guard:
+        if (plan := Plan.load(str(job.files.plan))).layout == "command":
+            commands.guards(plan, env["PATH"])
         shared = caches.find(env, project, trackers=job.trackers)
         guarding.writable.extend(shared.writable)
         for folder in shared.kept:
@@ -83,7 +87,7 @@ def _in_a_child(job: JobSpec, guarding: Guarding, project: str, logs: list[int],
         except Exception:
             traceback.print_exc()
         finally:
-            if not isinstance(sys.exception(), Forked):
+            if not isinstance(sys.exc_info()[1], Forked):
                 os._exit(0)
     theirs.close()
     with ours:

@@ -17,6 +17,10 @@ def _boot() -> None:
     package = os.path.dirname(os.path.dirname(here))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     if os.environ.get("INSTEP_PLAN"):
+        if sys.version_info < (3, 10):  # noqa: UP036
+            version = sys.version.split()[0]
+            sys.stderr.write(f"instep needs Python 3.10 or later to train, and {sys.executable} is {version}.\n")
+            os._exit(70)
         try:
             # By its path, so that nothing else of instep's environment becomes importable.
             _run(importlib.util.spec_from_file_location("instep", os.path.join(package, "__init__.py")))

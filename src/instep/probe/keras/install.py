@@ -6,9 +6,10 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from instep.probe.hooks import when_imported
+from instep.probe.hooks import when_imported, wrap
 from instep.probe.keras.adapter.workers import Workers
 from instep.probe.session import Session
+from instep.records.versions import too_old
 
 if TYPE_CHECKING:
     from instep.probe.keras.parts import Parts
@@ -31,11 +32,18 @@ def install(session: Session) -> None:
         return Restarts(session, parts().replicas)
 
     def on_tensorflow(module: Any) -> None:
-        if hasattr(module, "distribute"):  # not a stand-in that only reads event files
+        if not hasattr(module, "distribute"):  # a stand-in that only reads event files
+            return
+        if refusal := too_old("tensorflow", module.__version__):
+            _refuse(refusal, module.distribute.MirroredStrategy, module.distribute.MultiWorkerMirroredStrategy)
+        else:
             parts().follow_tensorflow()
 
     def on_keras(package: Any) -> None:
-        if f"{package.__name__}.src" in sys.modules:
+        loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in ("tensorflow", package.__name__)}
+        if refusal := next(filter(None, map(too_old, loaded, loaded.values())), ""):
+            _refuse(refusal, package.optimizers.Optimizer)
+        elif f"{package.__name__}.src" in sys.modules:
             parts().follow_keras(package)
             if session.plan.restart:
                 restarts().follow(package)
@@ -43,3 +51,9 @@ def install(session: Session) -> None:
     when_imported("tensorflow", on_tensorflow)
     when_imported("keras", on_keras)
     when_imported("tf_keras", on_keras)
+
+
+def _refuse(message: str, *classes: type) -> None:
+    """Only once the script sets out to train with it: libraries import TensorFlow into trainings that never use it."""
+    for kind in classes:
+        wrap(kind, "__init__", lambda *_, **__: sys.exit(message))

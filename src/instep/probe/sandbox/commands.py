@@ -20,6 +20,7 @@ from instep.records.plan import PLAN_VARIABLE, Plan
 TOOLS = ("rm", "rmdir", "mv", "cp", "mkdir", "touch", "ln", "tee")  # see tools.py
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate")
 _BOOT = os.path.dirname(boot.__file__)
+_RUN_TOOL = "import sys; del sys.path[0]; from instep.probe.sandbox.tools import main; main()"  # 3.10 has no -P
 _WITH_PROBE = """#!/bin/sh
 export {variable}={plan}
 case ":$PYTHONPATH:" in *:{boot}:*) ;; *) export PYTHONPATH={boot}${{PYTHONPATH:+:$PYTHONPATH}} ;; esac
@@ -43,7 +44,7 @@ def guards(plan: Plan, search_path: str) -> str:
 
 def write_file_tools(files: TrainingFolder) -> None:
     """Where no overlay can be mounted: an `rm`, a `cp` and others that see Python's."""
-    tool = shlex.join([sys.executable, "-P", "-c", "from instep.probe.sandbox.tools import main; main()"])
+    tool = shlex.join([sys.executable, "-c", _RUN_TOOL])
     _write_programs(files, {name: f'exec {tool} {name} "$@"\n' for name in TOOLS})
 
 

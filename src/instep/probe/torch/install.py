@@ -34,7 +34,7 @@ from instep.probe.torch.controls.shaken_evaluation import ShakenEvaluation
 from instep.probe.torch.controls.shards import Shards
 from instep.probe.torch.controls.start import RedrawnWeights, RescaledWeights
 from instep.probe.torch.events import Gradient, Operation
-from instep.probe.torch.observers import divisors, layers, lines, strips
+from instep.probe.torch.observers import divisors, layers, lines, precisions, strips
 from instep.probe.torch.observers.backward_passes import BackwardObserver
 from instep.probe.torch.observers.clean_inputs import CleanInputObserver
 from instep.probe.torch.observers.computation import ComputationObserver
@@ -139,6 +139,8 @@ def _observe(session: Session, models: Models, weights: Weights, passes: Passes,
         EngineObserver(session)
         divisors.install(session)
         lines.install(session)
+    else:
+        precisions.install(session)
     if observed.strips:
         strips.install(session, models)
     if observed.own_gradients:

@@ -39,6 +39,10 @@ def install(session: Session, replicas: Replicas, variables: Variables, package:
             variables.buffers.append(variable)
         return variable
 
+    def note_precision(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if layer.compute_dtype in ("float16", "bfloat16"):
+            facts.precisions = including(facts.precisions, layer.compute_dtype)
+        return original(layer, *args, **kwargs)
+
     wrap(batchnorm_class(package), "call", batch_norm)
-    if replicas.show_tensors:
-        wrap(package.layers.Layer, "add_weight", add_weight)
+    wrap(package.layers.Layer, "add_weight", add_weight if replicas.show_tensors else note_precision)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from instep.library.gpus import used_gpu
 from instep.probe.keras.adapter.workers import Workers
 from instep.probe.keras.events import Backward, BatchEvaluated, BuffersSeen, StepEnded, StepWritten, Update, Updated
 from instep.probe.keras.samples import Batch, Passes
@@ -14,6 +15,7 @@ from instep.probe.keras.sketches import Arrays
 from instep.probe.recorder import Recorder
 from instep.probe.session import Session
 from instep.probe.turns import Turns
+from instep.records.facts import including
 from instep.records.trace import Step
 
 
@@ -50,7 +52,7 @@ class Replicas:
 
     def declare(self, strategy: str, first: int, world: int, here: int) -> None:
         """Opens the traces of this process's replicas, which are the ranks from `first` on."""
-        device = self._gpu_name() if self._session.plan.gpu else "cpu"
+        device = self._device_name() if self._session.plan.gpu else "cpu"
         for place in range(max(here, len(self._local))):
             recorder = self._session.open(
                 rank=first + place, world=world, framework="keras", device=device, backend=strategy, replica=place
@@ -76,11 +78,17 @@ class Replicas:
         if self._local and self._local[0].over_budget:
             self._session.stop_at_budget()
 
-    def _gpu_name(self) -> str:
+    def _device_name(self) -> str:
         if (tf := sys.modules.get("tensorflow")) and (gpus := tf.config.get_visible_devices("GPU")):
             self._session.recorder.device_memory = lambda: tf.config.experimental.get_memory_info("GPU:0")["peak"]
-            return str(tf.config.experimental.get_device_details(gpus[0]).get("device_name", "gpu"))
-        return "gpu"
+            details = tf.config.experimental.get_device_details(gpus[0])
+            has_tf32 = details.get("compute_capability", (0, 0)) >= (8, 0)
+            if has_tf32 and tf.config.experimental.tensor_float_32_execution_enabled():
+                self._session.facts.precisions = including(self._session.facts.precisions, "TF32")
+            return str(details.get("device_name", "gpu"))
+        if (torch := sys.modules.get("torch")) and (gpu := used_gpu()) is not None:
+            return str(torch.cuda.get_device_name(gpu))
+        return "cpu"
 
 
 class Replica:

@@ -54,16 +54,17 @@ class Workers:
         with socket.socket() as held:
             held.bind((host, 0))
             write_whole(self._session.files.message("address", _rank()), json.dumps(f"{host}:{held.getsockname()[1]}"))
-            while len(addresses := self._session.files.messages("address")) < self._session.plan.ranks:
-                if gone := self._session.files.exits():
+            while len(self._session.files.numbers("address")) < self._session.plan.ranks:
+                if gone := self._session.files.numbers("exit"):
                     sys.exit(f"instep: worker {min(gone)} ended without making a MultiWorkerMirroredStrategy.")
-                time.sleep(0.02)
+                time.sleep(self._session.plan.pause)
+        addresses = self._session.files.messages("address")
         _configure([addresses[rank] for rank in sorted(addresses)])
 
     def _await_decision(self) -> None:
         files, one_process = self._session.files, None
         while one_process is None:
-            time.sleep(0.05)
+            time.sleep(self._session.plan.pause)
             one_process = read_json(files.message("layout", 0))
             if one_process is None and files.message("exit", 0).exists():
                 os._exit(0)

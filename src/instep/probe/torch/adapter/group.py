@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from instep.library.gpus import used_gpu
 from instep.probe import frames
 from instep.probe.events import RankKnown
 from instep.probe.hooks import wrap, wrap_once_imported
@@ -42,16 +43,15 @@ class Group:
         joined = is_joined()
         if session.is_launcher or (recorder.header and not joined):
             return
-        device = "cpu"
-        if session.plan.gpu and torch.cuda.is_available():
-            recorder.device_memory = torch.cuda.max_memory_allocated
-            device = torch.cuda.get_device_name(0) if torch.cuda.is_initialized() else "gpu"
+        gpu = used_gpu() if session.plan.gpu else None
+        if gpu is not None:
+            recorder.device_memory = functools.partial(torch.cuda.max_memory_allocated, gpu)
         session.open(
             rank=dist.get_rank() if joined else int(os.environ.get("RANK", recorder.rank)),
             world=dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1)),
             framework="keras" if "keras.src.backend.torch" in sys.modules else "torch",
-            device=device,
-            backend=str(dist.get_backend()) if joined else "",
+            device="cpu" if gpu is None else torch.cuda.get_device_name(gpu),
+            backend=_backend("cpu" if gpu is None else "cuda") if joined else "",
         )
 
     def _flag(self, what: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,6 +96,12 @@ def refuse_count(plan: Plan, asked: int) -> NoReturn:
     )
     write_whole(plan.files.message("count", 0), json.dumps(message))
     sys.exit(f"instep: {message}")
+
+
+def _backend(device: str) -> str:
+    """A group may have one for each kind of device, as in "cpu:gloo,cuda:nccl"."""
+    by_device = dict(entry.split(":") for entry in dist.get_backend_config().split(",") if ":" in entry)
+    return str(by_device.get(device) or dist.get_backend())
 
 
 def is_joined() -> bool:

@@ -67,11 +67,11 @@ class Launchers:
         self._become_launcher()
         places = [place for place, value in enumerate(args) if type(value) is int and value == nprocs]
         write_whole(plan.files.message("spawn", 0), json.dumps(places))
-        if plan.force_ranks and nprocs != plan.ranks:
+        if plan.force_ranks and nprocs != plan.ranks_here:
             if (place := plan.count_argument) is None or place not in places:
                 refuse_count(plan, nprocs)
             os.environ[_ASKED] = str(nprocs)
-            args, nprocs = (*args[:place], plan.ranks, *args[place + 1 :]), plan.ranks
+            args, nprocs = (*args[:place], plan.ranks_here, *args[place + 1 :]), plan.ranks_here
         return original(fn, args, nprocs, *rest, **kwargs)
 
     def _spawned(self, original: Any, fn: Any, index: int, args: Any, error_file: str) -> None:
@@ -108,7 +108,7 @@ class Launchers:
         self._become_launcher()
         changes = {"max_restarts": 0}
         if self._session.plan.force_ranks:
-            changes["nproc_per_node"] = self._session.plan.ranks
+            changes["nproc_per_node"] = self._session.plan.ranks_here
         config = dataclasses.replace(config, **changes)
         port = os.environ.pop("INSTEP_PORT", None)  # the launcher listens there itself, and tells its ranks
         if port and config.max_nodes == 1:
@@ -141,6 +141,6 @@ class Launchers:
             if kwargs.get("strategy") in ("ddp_spawn", "ddp_fork"):
                 kwargs["strategy"] = "ddp"
         elif plan.force_ranks:
-            kwargs["devices"] = plan.ranks
+            kwargs["devices"] = plan.ranks_here
             os.environ["MASTER_PORT"] = os.environ.get("INSTEP_PORT", "")
         return original(*args, **kwargs)

@@ -10,6 +10,7 @@ from torch import nn
 
 from instep.probe.hooks import substitute, wrap, wrap_once_imported
 from instep.probe.session import Session
+from instep.probe.torch import tf32
 from instep.probe.torch.adapter.models import Models
 from instep.probe.torch.compilers import applied
 from instep.probe.torch.events import Forward
@@ -29,14 +30,6 @@ def leave_out_hooks(session: Session, kind: str) -> None:
             original(wrapper, state, hook)
 
     wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", register)
-
-
-def turn_tf32_off() -> None:
-    """By both sets of flags: the older ones leave convolutions to the newer, and torch raises where they disagree."""
-    backends = torch.backends
-    if hasattr(backends, "fp32_precision"):
-        backends.fp32_precision = backends.cudnn.fp32_precision = "ieee"
-    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = False
 
 
 def install(session: Session, models: Models) -> None:
@@ -98,7 +91,7 @@ def install(session: Session, models: Models) -> None:
 
     def without_tf32(event: Forward) -> None:
         if event.with_gradients:
-            turn_tf32_off()
+            tf32.turn_off()
 
     if session.plan.gpu:
         session.events.on(Forward, without_tf32)

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from instep.library.gpus import used_gpu
 from instep.probe.session import Session
 from instep.probe.torch import fingerprints, generators
 from instep.probe.torch.adapter.draws import Draws
+from instep.probe.torch.clock import on_the_host
 from instep.probe.torch.events import Batch, Draw, Forward, UnseenDraw, Updated
 
 _UNLIKE_CHANCE = 8  # distinct values
@@ -51,6 +53,7 @@ class RandomnessObserver:
             self._session.facts.random_evaluation = True
         if not self._session.plan.is_reference:
             self._keep(event.site, event.value, event.bounds)
+        if not self._session.plan.is_reference and self._session.is_watching():  # it reads from the device
             self._note_noise(event.value, event.before)
 
     def _updated(self, _: Updated) -> None:
@@ -66,8 +69,9 @@ class RandomnessObserver:
         if self._bytes > _MOST_BYTES:
             self._session.unmatched(site)
             return
-        is_tensor = isinstance(value, torch.Tensor)
-        copy = value.detach().to("cpu", copy=True) if is_tensor else pickle.loads(pickle.dumps(value))
+        copy = None
+        if self._session.plan.is_followed:
+            copy = on_the_host(value.detach()) if isinstance(value, torch.Tensor) else pickle.loads(pickle.dumps(value))
         self._kept[site].append((copy, bounds))
         self._steps[site].add(self._recorder.steps)
 
@@ -87,5 +91,7 @@ class RandomnessObserver:
         sites = [site for site, steps in self._steps.items() if len(steps) >= max(total / 2, min(2, total))]
         if sites and total:
             self._session.facts.draws = tuple(sites)
+            if self._session.plan.gpu and (gpu := used_gpu()) is not None:
+                torch.cuda.synchronize(gpu)  # for the last copies
             kept = pickle.dumps({site: self._kept[site] for site in sites}, protocol=4)
             self._session.files.data("draws", self._recorder.rank, 0).write_bytes(kept)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +37,12 @@ def outputs_of(model: nn.Module, batch: Any) -> tuple[list[float], str]:
     (args, kwargs), autocast = tree_map_only(torch.Tensor, torch.clone, batch[0]), batch[1]
     sketcher = Sketcher()
     try:
-        with calls.seeded(0), modes.evaluating([model]), torch.autocast(*autocast, cache_enabled=False):
+        with (
+            calls.seeded(0),
+            _same_kernels(),
+            modes.evaluating([model]),
+            torch.autocast(*autocast, cache_enabled=False),
+        ):
             output = calls.run(model, args, kwargs)
     except Exception as error:
         return [], f"{type(error).__name__}: {error}"
@@ -45,6 +52,17 @@ def outputs_of(model: nn.Module, batch: Any) -> tuple[list[float], str]:
             local = Shard.of(tensor).local
             sketcher.add(str(place), local.masked_fill(local.float().abs() > 1e30, 0), into="outputs")
         return sketcher.values().get("outputs", []), ""
+
+
+@contextlib.contextmanager
+def _same_kernels() -> Iterator[None]:
+    """If cuDNN chose by timing them, another process might get others, and in TF32 round otherwise by 1e-3."""
+    cudnn = torch.backends.cudnn
+    before, (cudnn.benchmark, cudnn.deterministic) = (cudnn.benchmark, cudnn.deterministic), (False, True)
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = before
 
 
 def built_alike(one: nn.Module, other: nn.Module) -> bool:

@@ -37,7 +37,7 @@ class ReloadingParts:
         self._files, self._recorder, self._layout = session.files, session.recorder, layout
         self._facts = session.facts
         self._source = TrainingFolder(Path(session.plan.saved_by))
-        self._saved_ranks = len(self._source.ends())
+        self._saved_ranks = len(self._source.numbers("end"))
         self._models: list[nn.Module] = []
         self._stepping = Stepping(session, layout, self._try)
 

@@ -68,7 +68,7 @@ class _CurrentDevice:
 
 def _count() -> int:
     plan = current_session().plan
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or plan.ranks) + plan.spare_devices
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or plan.ranks_here) + plan.spare_devices
 
 
 def _properties(*_: Any, **__: Any) -> SimpleNamespace:
