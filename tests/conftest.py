@@ -1,5 +1,7 @@
 import os
+import shutil
 
+import image_kit
 import pytest
 
 # Where these tests run under GitHub Actions, their planted faults must not reach that job's summary or annotations.
@@ -13,3 +15,12 @@ def instep_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("INSTEP_HOME", str(home))
     return home
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
+    """A folder that Apptainer and Podman take for an image."""
+    if not shutil.which("apptainer"):
+        pytest.skip("needs Apptainer")
+    yield (root := image_kit.build(tmp_path_factory.mktemp("image")))
+    shutil.rmtree(root, ignore_errors=True)

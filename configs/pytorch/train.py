@@ -34,7 +34,10 @@ class UnpaddedSampler(DistributedSampler):
 def parallelize(network, how, device):
     if how == "ddp":
         return nn.parallel.DistributedDataParallel(network)
-    from torch.distributed.fsdp import fully_shard
+    try:
+        from torch.distributed.fsdp import fully_shard
+    except ImportError:  # before torch 2.6
+        from torch.distributed._composable.fsdp import fully_shard
 
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     fully_shard(network[3], mesh=mesh)

@@ -10,6 +10,7 @@ import pytest
 from instep.launch.watch import Watch
 from instep.library import gpus
 from instep.records.folders import TrainingFolder, write_whole
+from instep.records.messages import Heartbeat
 
 TIMED_OUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8, OpType=ALLREDUCE)\n"
 
@@ -17,8 +18,8 @@ TIMED_OUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(Seq
 def aborted(folder, log, waiting):
     files = TrainingFolder(folder)
     for rank, since in enumerate(waiting):
-        beat = {"steps": 3, "world": 2, "where": f"train.py:{10 + rank}", "waiting_since": since, "patience": 25}
-        write_whole(files.message("heartbeat", rank), json.dumps(beat))
+        beat = Heartbeat(1, 3, 2, f"train.py:{10 + rank}", since, 25)
+        write_whole(files.heartbeats_of_node(rank), json.dumps({rank: vars(beat)}))
     write_whole(files.message("exit", 0), json.dumps({"code": -signal.SIGABRT, "time": 1.0}))
     files.log(0).write_text(log + "frame\n" * 60)
     watch = Watch(files, 2)

@@ -1,10 +1,7 @@
-import os
 import signal
 import subprocess
 import sys
-import threading
 import time
-import uuid
 
 import psutil
 import pytest
@@ -43,77 +40,6 @@ for _ in range(2):
 dist.destroy_process_group()
 sys.exit(int(sys.argv[1]))
 """
-
-
-@pytest.fixture
-def three_gpus(tmp_path, monkeypatch):
-    """A stand-in for nvidia-smi."""
-    ids = [f"GPU-{uuid.uuid4()}" for _ in range(3)]
-    listing = "".join(f"{index}, {name}, Test GPU\n" for index, name in enumerate(ids))
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ncat <<END\n{listing}END\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("instep.launch.engines.local._GPU_LOCKS", tmp_path)
-    return ids
-
-
-@pytest.mark.parametrize(
-    ("visible", "entries"),
-    [
-        ("2,0", ["2", "0"]),
-        ("", []),
-        ("-1", []),
-        ("1, 7, 0", ["1"]),
-        ("0,0", ["0"]),
-        ("NoDevFiles", []),
-        ("MIG-a,MIG-b", ["MIG-a"]),
-        ("1,MIG-a", ["1"]),
-    ],
-)
-def test_cuda_visible_devices_is_honoured(three_gpus, monkeypatch, visible, entries):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [gpu.entry for gpu in hardware.visible_gpus()] == entries
-
-
-def test_too_few_gpus_mean_cpu_processes_unless_they_are_required(three_gpus):
-    with LocalEngine().provision(4) as allocation:
-        assert (allocation.devices.kind, allocation.devices.backend) == ("cpu", "gloo")
-    with (
-        pytest.raises(MachineError, match="4 ranks need 4, but 3 are visible"),
-        LocalEngine().provision(4, require_gpus=True),
-    ):
-        pass
-
-
-def test_runs_never_share_a_gpu(three_gpus):
-    second = []
-
-    def wait_for_two():
-        with LocalEngine().provision(2) as allocation:
-            second.extend(slot.gpu for slot in allocation.slots)
-
-    with LocalEngine().provision(2) as first, LocalEngine().provision(1) as beside:
-        assert [slot.gpu for slot in (*first.slots, *beside.slots)] == ["0", "1", "2"]
-        waiting = threading.Thread(target=wait_for_two)
-        waiting.start()
-        waiting.join(1)
-        assert second == []
-    waiting.join(30)
-    assert len(set(second)) == 2
-
-
-def test_each_rank_gets_torchruns_environment_and_its_own_gpu(three_gpus, tmp_path):
-    names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES"]
-    (tmp_path / "train.py").write_text(f"import os, sys; print(*map(os.environ.get, {names}), *sys.argv[1:])")
-    setup = Setup(script=tmp_path / "train.py", args=("{ranks}", "$HOME;x"), cwd=tmp_path, ranks=2)
-    with LocalEngine().provision(2) as allocation:
-        training = Runner(allocation, CaseFolder(tmp_path)).train("candidate", setup)
-    assert training.devices.backend == "nccl"
-    assert [training.files.log(rank).read_text() for rank in (0, 1)] == [
-        "0 0 2 0,1 2 $HOME;x\n",
-        "1 1 2 0,1 2 $HOME;x\n",
-    ]
 
 
 @pytest.mark.parametrize(

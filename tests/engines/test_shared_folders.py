@@ -11,6 +11,7 @@ import pytest
 from instep.launch.engines.local import LocalEngine
 from instep.launch.watch import Watch
 from instep.records.folders import TrainingFolder, write_whole
+from instep.records.messages import Heartbeat
 
 
 @pytest.fixture
@@ -31,6 +32,15 @@ def test_a_speed_case_gets_the_machine_to_itself(nfs_locks):
         assert allocation.devices.kind == "cpu"
 
 
+def test_a_file_system_without_locks_stops_no_run(monkeypatch):
+    def lacking(file, operation):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", lacking)
+    with LocalEngine().provision(1, cpu=True, alone=True) as allocation:
+        assert allocation.devices.kind == "cpu"
+
+
 def test_a_run_on_another_machine_is_not_waited_for(monkeypatch):
     with LocalEngine().provision(1, cpu=True, alone=True):
         monkeypatch.setattr("socket.gethostname", lambda: "another")
@@ -42,14 +52,28 @@ def test_a_run_on_another_machine_is_not_waited_for(monkeypatch):
 def test_a_heartbeat_that_is_being_replaced_is_skipped(tmp_path, monkeypatch, code):
     files, read = TrainingFolder(tmp_path), Path.read_bytes
     for rank in range(2):
-        beat = {"steps": 3 + rank, "world": 2, "where": "", "waiting_since": None, "patience": 1}
-        write_whole(files.message("heartbeat", rank), json.dumps(beat))
+        beat = Heartbeat(1, 3 + rank, 2, "", None, 1)
+        write_whole(files.heartbeats_of_node(rank), json.dumps({rank: vars(beat)}))
 
     def replaced_meanwhile(path):
-        if path == files.message("heartbeat", 0):
+        if path == files.heartbeats_of_node(0):
             raise OSError(code, os.strerror(code))
         return read(path)
 
     monkeypatch.setattr(Path, "read_bytes", replaced_meanwhile)
     watch = Watch(files, 2)
     assert (watch.poll(wait_for_exit=False), watch.steps) == (None, 4)
+
+
+def test_a_thousand_ranks_cost_a_file_a_node_and_each_end_is_read_once(tmp_path, monkeypatch):
+    files, read, opened = TrainingFolder(tmp_path), Path.read_bytes, []
+    for node in range(128):
+        beats = {rank: vars(Heartbeat(1, 7, 1024, "", None, 1)) for rank in range(8 * node, 8 * node + 8)}
+        write_whole(files.heartbeats_of_node(node), json.dumps(beats))
+    for rank in range(1000):
+        write_whole(files.message("exit", rank), json.dumps({"code": 0, "time": 1.0}))
+    monkeypatch.setattr(Path, "read_bytes", lambda path: opened.append(path) or read(path))
+    monkeypatch.setattr("instep.launch.inbox._HEARTBEAT_SECONDS", -1)
+    watch = Watch(files, 1024)
+    assert [watch.poll(wait_for_exit=False) for _ in range(3)] == [None] * 3
+    assert (watch.steps, len(opened)) == (7, 1000 + 3 * 128)

@@ -135,11 +135,11 @@ class Unreliable:
         self.errors, self.calls = list(errors), 0
 
     @contextmanager
-    def provision(self, ranks, **options):
+    def provision(self, ranks, sides, **options):
         self.calls += 1
         if self.errors:
             raise self.errors.pop()
-        with LocalEngine().provision(ranks, **options) as allocation:
+        with LocalEngine().provision(ranks, sides, **options) as allocation:
             yield allocation
 
 

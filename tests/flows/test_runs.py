@@ -12,6 +12,7 @@ from instep.cases import run as suite_run
 from instep.cases.outcomes import Outcome
 from instep.cases.run import Run
 from instep.launch.engines import hardware
+from instep.launch.engines.survey import Usable
 from instep.records.results import CheckResult, Curve, Verdict
 from instep.render.notice import notice_of
 from instep.render.words import news
@@ -129,7 +130,7 @@ def test_pruning_keeps_results_and_figures_and_spares_what_is_new_in_use_or_a_ba
 
 @pytest.mark.parametrize(("gpus", "cores", "width"), [(0, 2, 1), (0, 8, 4), (4, 2, 4), (1, 4, 2)])
 def test_cases_run_side_by_side_as_devices_allow_and_timed_ones_alone(tmp_path, monkeypatch, gpus, cores, width):
-    monkeypatch.setattr(suite_run, "count_gpus", lambda: gpus)
+    monkeypatch.setattr(suite_run, "usable_gpus", lambda sides: Usable((None,) * gpus))
     monkeypatch.setattr(hardware, "cores", lambda: cores)
     timed = "name: t, script: train.py, checks: {speed: {min_throughput: 1}}"
     batches = Run(load_suite(write_suite(tmp_path, timed, quick("a", 1), OTHER)), "m").batches()

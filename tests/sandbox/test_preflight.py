@@ -6,7 +6,8 @@ import pytest
 
 from instep.cli import main
 from instep.errors import MachineError
-from instep.launch.preflight import framework_of, judge
+from instep.launch.preflight import judge
+from instep.launch.software import framework_of
 from instep.records.messages import Collectives, Proof
 from instep.records.setups import Setup
 

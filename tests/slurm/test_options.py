@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 from pydantic import ValidationError
 
 from instep.errors import MachineError
+from instep.launch.engines import slurm_node
 from instep.launch.engines.slurm import SlurmEngine
-from instep.launch.engines.slurm_mailbox import Key, seal
+from instep.launch.engines.slurm_batch import BatchJob, Status
+from instep.launch.engines.slurm_mailbox import Key, Mailbox, seal
 from instep.launch.engines.slurm_options import SlurmOptions
 
 
@@ -66,3 +70,27 @@ def test_only_its_node_can_read_an_order():
     assert node.unseal(sealed) == {"TOKEN": "hunter2"} and "hunter2" not in str(sealed)
     with pytest.raises(ValueError):
         Key().unseal(sealed)
+
+
+def test_a_job_that_waits_for_drained_nodes_is_not_given_up():
+    engine, job = SlurmEngine(SlurmOptions()), BatchJob("7", None)
+    engine._give_up_if_due(job, Status("PENDING", "PartitionNodeLimit"), 10)
+    with pytest.raises(MachineError, match="never start"):
+        engine._give_up_if_due(job, Status("PENDING", "PartitionTimeLimit"), 10)
+
+
+def test_a_node_that_was_suspended_goes_on_until_instep_is_really_silent(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0)
+
+    def suspended(_):
+        clock.now += 1000
+        if clock.now <= 3000:
+            Mailbox(tmp_path).post("heartbeat", clock.now)
+
+    monkeypatch.setattr(slurm_node, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=suspended))
+    monkeypatch.setattr(slurm_node.signal, "signal", lambda *_: None)
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURMD_NODENAME", "n1")
+    with pytest.raises(SystemExit, match="No word from instep"):
+        slurm_node.serve(str(tmp_path))
+    assert clock.now == 4000

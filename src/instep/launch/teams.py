@@ -69,7 +69,8 @@ def teams(traces: Sequence[RankTrace]) -> list[Group]:
 
 def cutting_samples(traces: Sequence[RankTrace]) -> list[Group]:
     """Ranks that seem to have a part of each sample, where no loader tells. The reference's inputs must prove it."""
-    found = [group for group in groups(traces, "attends") if group not in groups(traces, "mesh")]
+    meshes = set(groups(traces, "mesh"))
+    found = [group for group in groups(traces, "attends") if group not in meshes]
     firsts = {group: [step for rank in group for step in traces[rank].steps[:1]] for group in found}
     return [group for group, steps in firsts.items() if not (any(s.fetched for s in steps) or have_one_batch(steps))]
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from instep.library import torch_homes
 from instep.library.values import is_instance
 
 
@@ -41,8 +42,8 @@ def _modules(models: list[Any]) -> list[Any]:
 
 def are_sharded(models: list[Any]) -> bool:
     """Whether a forward pass needs every rank, because each holds only a part of the weights."""
-    kinds = ("FSDPModule", "FullyShardedDataParallel")
-    return any(is_instance(part, "torch.distributed.fsdp", kind) for part in _modules(models) for kind in kinds)
+    kinds = [(torch_homes.of_fsdp2(), "FSDPModule"), ("torch.distributed.fsdp", "FullyShardedDataParallel")]
+    return any(is_instance(part, *kind) for part in _modules(models) for kind in kinds)
 
 
 @contextlib.contextmanager
@@ -63,6 +64,6 @@ def evaluating(models: list[Any]) -> Iterator[None]:
                 if module.will_sync_module_buffers():
                     module._sync_buffers()
                 module.require_forward_param_sync = False
-            elif is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+            elif is_instance(module, torch_homes.of_fsdp2(), "FSDPModule"):
                 undo.callback(module.reshard)  # the root stays whole until a backward pass, and none will come
         yield

@@ -21,6 +21,7 @@ from instep.records.versions import too_old
 def start() -> None:
     plan = Plan.load(os.environ[PLAN_VARIABLE])
     session = begin_session(plan)
+    when_imported("torch", _refuse_if_too_old)
     sandbox.install(plan)
     Loggers(session)
     if plan.controls.seeding:
@@ -28,10 +29,9 @@ def start() -> None:
     keras.install(session)
     if plan.controls.pinned_weights:
         warm.watch_for_differences(plan.files)
+    when_imported("torch", lambda _: importlib.import_module("instep.probe.torch.install").install(session))
 
-    def on_torch(torch: ModuleType) -> None:
-        if refusal := too_old("torch", getattr(torch, "__version__", "")):
-            sys.exit(refusal)
-        importlib.import_module("instep.probe.torch.install").install(session)
 
-    when_imported("torch", on_torch)
+def _refuse_if_too_old(torch: ModuleType) -> None:
+    if refusal := too_old("torch", getattr(torch, "__version__", "")):
+        sys.exit(refusal)

@@ -37,7 +37,7 @@ def watch_for_differences(files: TrainingFolder) -> None:
     def imported(torch: ModuleType) -> None:
         # Such a variable may have torch open a log as it is imported, which nothing would guard.
         is_configured = dict(os.environ) != environment or any(name.startswith("TORCH_") for name in environment)
-        if is_configured or frames.is_users(torch.__file__ or "") or sys.version_info < (3, 11):
+        if is_configured or frames.is_users(torch.__file__ or ""):
             needs_a_cold_start()
         wrap(torch, "compile", compile)
 
@@ -57,7 +57,7 @@ def run(argv: list[str]) -> None:
     is_module = argv[1] == "-m"
     sys.orig_argv, sys.argv = argv, ["-m", *argv[3:]] if is_module else argv[1:]
     start()
-    if not sys.flags.safe_path:
+    if not getattr(sys.flags, "safe_path", False):  # Python 3.10 lacks it
         sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(argv[1])))
     if is_module:
         runpy._run_module_as_main(argv[2])  # type: ignore[attr-defined]

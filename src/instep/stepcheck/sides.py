@@ -3,23 +3,29 @@
 import base64
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from instep.records.facts import Facts
-from instep.records.trace import BUCKETS, PART_GROUPS, Pass, RankTrace, Sketch, Step, part_group
+from instep.records.trace import BUCKETS, PART_GROUPS, Pass, RankTrace, Sketch, Step, pack, part_group
 
 Array = NDArray[np.float64]
 # All the indices of a rank's pass, by kind ("order", or "order-in-whole" for a subset), rank and pass number.
 Orders = Callable[[str, int, int], NDArray[np.int64] | None]
-_ZERO = np.zeros(BUCKETS)
+_ZERO = pack([0.0] * BUCKETS)
 
 
 def unpack(sketch: Sketch) -> Array:
     return np.frombuffer(base64.b64decode(sketch), dtype="<f4").astype(np.float64)
+
+
+def _unpack_all(sketches: list[Sketch]) -> NDArray[np.float32]:
+    """In one call of the decoder, which would stop at a sketch's padding."""
+    padded = np.frombuffer(base64.b64decode("".join(sketches).replace("=", "A")), dtype=np.uint8)
+    return padded.reshape(len(sketches), len(_ZERO) * 3 // 4)[:, : 4 * BUCKETS].copy().view("<f4")
 
 
 def norm(sketches: Array) -> Any:
@@ -55,6 +61,24 @@ class Layout:
     by_position: bool = False  # the parts have no place in a whole
 
 
+@dataclass(frozen=True)
+class _Wholes:
+    """Which ranks' parts make up a tensor."""
+
+    groups: NDArray[np.int64]  # [copy, piece]: a holder of each piece
+    of_rank: NDArray[np.int64]  # the copy that each rank belongs to
+
+    @classmethod
+    def of(cls, pieces: Sequence[int | None]) -> "_Wholes":
+        holders: dict[int | None, list[int]] = {}
+        of_rank = []
+        for rank, piece in enumerate(pieces):
+            of_rank.append(len(holders.setdefault(piece, [])))
+            holders[piece].append(rank)
+        groups = [[ranks[copy % len(ranks)] for ranks in holders.values()] for copy in range(max(of_rank) + 1)]
+        return cls(np.array(groups), np.array(of_rank))
+
+
 @dataclass
 class Side:
     traces: list[RankTrace]
@@ -78,7 +102,7 @@ class Side:
     def copied(self) -> list[str]:
         """The tensors whose gradient is held by several ranks, which must agree on it."""
         names = names_in(self.records[0], "gradient") if self.records else []
-        return [name for name in names if name not in self._wholes or len(self._wholes[name][0]) < self.world]
+        return [name for name in names if name not in self._wholes or len(self._wholes[name].groups[0]) < self.world]
 
     @property
     def starts_in_parts(self) -> bool:
@@ -112,16 +136,9 @@ class Side:
         return [{name: piece for step in trace.steps for name, piece in step.pieces.items()} for trace in self.traces]
 
     @cached_property
-    def _wholes(self) -> dict[str, list[list[int]]]:
-        """By tensor and rank, the ranks whose parts make up its whole: itself, and a holder of each other piece."""
-        found = {}
-        for name in self.sharded:
-            holders: dict[int | None, list[int]] = {}
-            for rank, pieces in enumerate(self._pieces):
-                holders.setdefault(pieces.get(name), []).append(rank)
-            copies = [holders[pieces.get(name)].index(rank) for rank, pieces in enumerate(self._pieces)]
-            found[name] = [[ranks[copy % len(ranks)] for ranks in holders.values()] for copy in copies]
-        return found
+    def _wholes(self) -> dict[str, _Wholes]:
+        once = cache(_Wholes.of)  # most tensors are cut alike
+        return {name: once(tuple(pieces.get(name) for pieces in self._pieces)) for name in self.sharded}
 
     @cached_property
     def shapes(self) -> dict[str, list[int]]:
@@ -179,11 +196,10 @@ class Side:
         found = np.zeros((self.world, len(names), BUCKETS))
         for rank, step in enumerate(self.records[record]):
             stored = getattr(step, field) or (step.gradient if field == "before_clipping" else {})
-            for place, name in enumerate(names):
-                found[rank, place] = unpack(stored[name]) if name in stored else _ZERO
+            found[rank] = _unpack_all([stored.get(name, _ZERO) for name in names])
         for place, name in enumerate(names if add_shards else ()):
-            if name in self._wholes:
-                found[:, place] = found[self._wholes[name], place].sum(axis=1)
+            if wholes := self._wholes.get(name):
+                found[:, place] = found[wholes.groups, place].sum(axis=1)[wholes.of_rank]
         return found
 
     def loss(self, record: int) -> float | None:

@@ -1,17 +1,21 @@
 """The interface that every engine gives to its users."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from instep.launch.engines.hardware import Gpu
 from instep.records.containers import Container
 from instep.records.folders import TrainingFolder
 from instep.records.guarding import GuardChoice
-from instep.records.setups import Devices, Setup
+
+if TYPE_CHECKING:  # a supervisor in a container may have Python 3.10
+    from instep.records.setups import Devices, Setup
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Process:
     env: dict[str, str] = field(repr=False)  # on top of the node's own; may hold secrets, so never written to disk
     ahead: dict[str, str] = field(default_factory=dict)  # of a search path, which a node or an image has its own of
 
-    def on_this_node(self) -> "Process":
+    def on_this_node(self) -> Process:
         paths = {name: (os.environ | self.env).get(name, "") for name in self.ahead}
         for name, first in self.ahead.items():
             if not (paths[name] + os.pathsep).startswith(first + os.pathsep):
@@ -60,7 +64,7 @@ class JobSpec:
         return vars(self) | paths | {"processes": processes, "container": self.container and asdict(self.container)}
 
     @classmethod
-    def from_json(cls, sent: dict[str, Any]) -> "JobSpec":
+    def from_json(cls, sent: dict[str, Any]) -> JobSpec:
         processes = [Process(**process | {"cwd": Path(process["cwd"])}) for process in sent["processes"]]
         paths: dict[str, Any] = {"files": TrainingFolder(Path(sent["files"])), "temporary": Path(sent["temporary"])}
         container = sent["container"] and Container(**sent["container"])

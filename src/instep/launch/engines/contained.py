@@ -27,6 +27,7 @@ from instep.records.containers import Container
 from instep.records.folders import write_whole
 
 _ENDING_SECONDS = 20
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 # Some runtimes pass no variable on, and these say what the node has been given.
 _OF_THE_NODE = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES$|CUDA_DEVICE_ORDER$|SLURMD?_")
 _SUPERVISE = (
@@ -55,23 +56,25 @@ def contain(job: JobSpec, container: Container, lifeline: int) -> None:
 def _run(job: JobSpec, container: Container, lifeline: int) -> None:
     package = Path(__file__).parents[2]
     program = [job.interpreter, "-I", "-S", "-c", _SUPERVISE, str(Path(__file__).with_name("supervisor.py"))]
-    launch = runtimes.launch(container.with_mounts(package), program, job.temporary, gpus=job.gpus)
+    command = runtimes.command(container.with_mounts(package), program, job.temporary, gpus=job.gpus)
     of_the_node = {name: value for name, value in os.environ.items() if _OF_THE_NODE.match(name)}
     processes = [replace(process, env=of_the_node | process.env) for process in job.processes]
     order = json.dumps(replace(job, processes=processes, container=None).to_json()).encode() + b"\n"
     log = job.temporary / f"runtime-{processes[0].number}.log"
     with log.open("w+b") as output:
-        runtime = subprocess.Popen(launch.command, stdin=subprocess.PIPE, stdout=output, stderr=output, cwd="/")
+        runtime = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, cwd="/")
         try:
             if _has_ended_by_itself(runtime, order, lifeline):
                 output.seek(0)
-                said = " ".join(output.read().decode(errors="replace").strip().splitlines()[-4:])[-800:]
+                lines = _COLOURS.sub("", output.read().decode(errors="replace")).strip().splitlines()
+                said = " ".join(dict.fromkeys(map(str.strip, lines[-4:])))[-800:]
                 raise MachineError(
-                    f"{launch.command[0]} could not run {job.interpreter} in {container.image}, and ended with status "
+                    f"{command[0]} could not run {job.interpreter} in {container.image}, and ended with status "
                     f"{runtime.returncode}: {said or 'no output'}"
                 )
         finally:
-            _end(runtime, launch)
+            if not _ends_well(runtime):
+                runtimes.remove(container, job.temporary)
 
 
 def _has_ended_by_itself(runtime: "subprocess.Popen[bytes]", order: bytes, lifeline: int) -> bool:
@@ -87,16 +90,13 @@ def _has_ended_by_itself(runtime: "subprocess.Popen[bytes]", order: bytes, lifel
     return True
 
 
-def _end(runtime: "subprocess.Popen[bytes]", launch: runtimes.Launch) -> None:
+def _ends_well(runtime: "subprocess.Popen[bytes]") -> bool:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(subprocess.TimeoutExpired):
         runtime.communicate(timeout=_ENDING_SECONDS)
-    if runtime.returncode != 0:
-        runtime.kill()
-        runtime.wait()
-        if launch.removal:
-            subprocess.run(launch.removal, capture_output=True, stdin=subprocess.DEVNULL)
+    runtime.kill()
+    return runtime.wait() == 0
 
 
 if __name__ == "__main__":

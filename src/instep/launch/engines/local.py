@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from instep.errors import MachineError
-from instep.launch.engines import hardware
+from instep.launch.engines import hardware, runtimes
 from instep.launch.engines.base import JobSpec, Slot
 from instep.launch.engines.survey import Software, Usable, survey, too_few
 from instep.launch.engines.warm import WarmJob, WarmServer
@@ -71,6 +71,8 @@ class LocalJob:
             raise MachineError(f"The process that supervises the ranks ended with status {code}.", passing=True)
 
     def stop(self) -> None:
+        if self._spec.container and self._supervisor.poll():  # first, as Podman needs its monitor alive for that
+            runtimes.remove(self._spec.container, self._spec.temporary)
         self._supervisor.stop()
         if self._supervisor.poll():  # it was killed before it could tidy up
             shutil.rmtree(self._spec.temporary, ignore_errors=True)

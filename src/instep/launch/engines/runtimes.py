@@ -1,10 +1,9 @@
 """The command with which each container runtime starts a program, on this node."""
 
+import contextlib
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from instep.errors import MachineError
@@ -14,13 +13,7 @@ _APPTAINERS: tuple[Runtime, ...] = ("apptainer", "singularity")
 _ROCM = "/dev/kfd"
 
 
-@dataclass(frozen=True)
-class Launch:
-    command: list[str]
-    removal: Sequence[str] = ()  # for a container that is no descendant of the command
-
-
-def launch(container: Container, program: list[str], temporary: Path, *, gpus: bool) -> Launch:
+def command(container: Container, program: list[str], temporary: Path, *, gpus: bool) -> list[str]:
     """The program keeps the command's input. No image's entry point runs, as it may start a real training."""
     runtime = _choose(container)
     mounts = [*container.mounts, str(temporary)]
@@ -30,7 +23,7 @@ def launch(container: Container, program: list[str], temporary: Path, *, gpus: b
         image = container.image if container.is_on_disk or "://" in container.image else f"docker://{container.image}"
         devices = ["--rocm" if os.path.exists(_ROCM) else "--nv"] * gpus
         binds = [f"--bind={path}" for path in mounts]
-        return Launch([runtime, "exec", *devices, *binds, *container.options, image, *program])
+        return [runtime, "exec", *devices, *binds, *container.options, image, *program]
     image = container.image.removeprefix("docker://")
     if runtime == "pyxis":
         step = [
@@ -42,14 +35,20 @@ def launch(container: Container, program: list[str], temporary: Path, *, gpus: b
         ]
         binds = ["--container-mounts=" + ",".join(f"{path}:{path}" for path in mounts)]
         own = [f"--container-image={image}", "--no-container-entrypoint", *binds]
-        return Launch(["srun", *step, *own, *container.options, *program])
+        return ["srun", *step, *own, *container.options, *program]
     if runtime == "enroot":
         (start := temporary / "rc").write_text('exec "$@"\n')
         binds = [word for path in mounts for word in ("--mount", f"{path}:{path}")]
-        return Launch([runtime, "start", "--rc", str(start), *binds, *container.options, image, *program])
+        return [runtime, "start", "--rc", str(start), *binds, *container.options, image, *program]
     own = [*_of_an_engine(runtime, mounts, temporary, gpus=gpus), *container.options]
-    command = [runtime, "run", "--rm", "--interactive", *own, f"--entrypoint={program[0]}", image, *program[1:]]
-    return Launch(command, [runtime, "rm", "--force", temporary.name])
+    return [runtime, "run", "--rm", "--interactive", *own, f"--entrypoint={program[0]}", image, *program[1:]]
+
+
+def remove(container: Container, temporary: Path) -> None:
+    """After its command has been killed: Docker's container is no descendant of that, and Podman keeps a record."""
+    with contextlib.suppress(MachineError):
+        if (runtime := _choose(container)) in ("docker", "podman"):
+            subprocess.run([runtime, "rm", "--force", temporary.name], capture_output=True, stdin=subprocess.DEVNULL)
 
 
 def _of_an_engine(runtime: Runtime, mounts: list[str], temporary: Path, *, gpus: bool) -> list[str]:

@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 
-_own_path = sys.path[:] if sys.flags.safe_path else sys.path[1:]
+_own_path = sys.path[:] if getattr(sys.flags, "safe_path", False) else sys.path[1:]
 sys.path[:] = [os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)), *_own_path]
 
 from instep.launch.engines.base import JobSpec  # noqa: E402

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from common import options
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -1,6 +1,7 @@
 """What the scripts of this folder share: their options, their data, and a block that knows nothing of ranks."""
 
 import argparse
+import importlib
 
 import torch
 from torch import nn
@@ -8,6 +9,11 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 WORDS, WIDTH, LENGTH, PADDING = 48, 32, 12, -100
+
+
+def fully_shard(*args, **kwargs):
+    home = "fsdp" if torch.__version__ >= "2.6" else "_composable.fsdp"
+    return importlib.import_module(f"torch.distributed.{home}").fully_shard(*args, **kwargs)
 
 
 def options(features, faults):

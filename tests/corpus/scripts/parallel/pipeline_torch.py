@@ -2,10 +2,9 @@
 
 import torch
 import torch.distributed as dist
-from common import WIDTH, WORDS, Block, options, sentences
+from common import WIDTH, WORDS, Block, fully_shard, options, sentences
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel

@@ -6,11 +6,10 @@ import os
 
 import torch
 import torch.distributed as dist
-from common import WIDTH, WORDS, Block, options, sentences
+from common import WIDTH, WORDS, Block, fully_shard, options, sentences
 from torch import nn
+from torch.distributed._tensor import Replicate, Shard
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
+from instep.library import torch_homes
 from instep.probe import frames
 from instep.probe.hooks import substitute, wrap, wrap_once_imported
 from instep.probe.session import Session
@@ -106,7 +107,7 @@ def install(session: Session, models: Models) -> None:
             wrap(dist, name, functools.partial(collective, name), optional=True)
     if events.is_heard(HalfReduction):
         wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", reduce_otherwise)
-        wrap_once_imported("torch.distributed.fsdp:MixedPrecisionPolicy.__init__", shard_in_precision, optional=True)
+        wrap_once_imported(f"{torch_homes.of_fsdp2()}:MixedPrecisionPolicy.__init__", shard_in_precision, optional=True)
     if events.is_heard(SchedulerMade):
         for kind in ("LRScheduler", "SequentialLR"):
             wrap(getattr(torch.optim.lr_scheduler, kind), "__init__", make_scheduler)

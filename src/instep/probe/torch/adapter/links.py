@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from instep.library import torch_homes
 from instep.probe import frames
 from instep.probe.hooks import when_imported, wrap, wrap_once_imported
 from instep.probe.session import Session
@@ -30,7 +31,7 @@ _AXES_OF_KEYS = {"gathers": 3, "exchanges": 4}  # at least. Negatives have two, 
 _SUFFIXES = ("", "_single", "_tensor", "_into_tensor")
 _INPUTS = ("input", "input_tensor", "input_list", "input_tensor_list", "tensor", "self")
 # These move weights and their gradients, from within a model's passes.
-_SHARDERS = (os.path.join("torch", "distributed", "fsdp"), os.path.join("deepspeed", "runtime", "zero"))
+_SHARDERS = ("torch/distributed/fsdp", "torch/distributed/_composable/fsdp", "deepspeed/runtime/zero")
 _FORWARD = nn.Module._call_impl.__code__
 _CUSTOM_BACKWARD = os.path.join("autograd", "function.py")
 
@@ -52,7 +53,7 @@ class Links:
         for style in ("ColwiseParallel", "RowwiseParallel"):
             wrap_once_imported(f"torch.distributed.tensor.parallel:{style}._apply", self._distribute)
         for reduce in ("_reduce_value", "_reduce_shard_value"):
-            wrap_once_imported(f"torch.distributed.tensor.placement_types:Partial.{reduce}", self._add_up)
+            wrap_once_imported(f"{torch_homes.of_placements()}:Partial.{reduce}", self._add_up)
         stage = "torch.distributed.pipelining.stage"
         wrap_once_imported(f"{stage}:_PipelineStageBase.__init__", self._stage)
         wrap_once_imported(f"{stage}:PipelineStage._prepare_forward_infra", self._infer_shapes, optional=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from instep.library import torch_homes
 from instep.probe.hooks import substitute, wrap, wrap_once_imported
 from instep.probe.session import Session
 from instep.probe.torch import tf32
@@ -104,7 +105,7 @@ def install(session: Session, models: Models) -> None:
     wrap(nn.parallel.DistributedDataParallel, "__init__", ddp)
     leave_out_hooks(session, "16_compress")
     wrap(torch.optim.Optimizer, "add_param_group", optimizer_group)
-    for policy in ("MixedPrecisionPolicy", "MixedPrecision"):
-        wrap_once_imported(f"torch.distributed.fsdp:{policy}.__init__", sharding_policy, optional=True)
+    for policy in (f"{torch_homes.of_fsdp2()}:MixedPrecisionPolicy", "torch.distributed.fsdp:MixedPrecision"):
+        wrap_once_imported(f"{policy}.__init__", sharding_policy, optional=True)
     wrap_once_imported("deepspeed.runtime.config:DeepSpeedConfig._initialize_params", engine_settings)
     wrap(torch, "set_float32_matmul_precision", lambda original, precision: original("highest"))
