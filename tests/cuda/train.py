@@ -42,8 +42,10 @@ if has("saves") and os.path.exists("checkpoint.pt"):
     epochs = epochs[saved["epoch"] + 1 :]
 busy = torch.ones(8192, 8192, device=device) if has("busy") else None
 on_device = [tuple(each.to(device) for each in data[:8])] * 20
-began = time.perf_counter()
 for epoch in epochs:
+    if has("busy") and epoch == 1:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
     sampler.set_epoch(epoch)
     if has("saves") and rank == 0 and epoch == 0:
         torch.save({"model": net.state_dict(), "epoch": -1}, "checkpoint.pt")
@@ -63,5 +65,5 @@ for epoch in epochs:
         torch.save({"model": net.state_dict(), "epoch": epoch}, "checkpoint.pt")
 if has("busy"):
     torch.cuda.synchronize()
-    print("seconds a step:", (time.perf_counter() - began) / 60)
+    print("seconds a step:", (time.perf_counter() - began) / 40)
 dist.destroy_process_group()

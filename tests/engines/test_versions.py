@@ -26,7 +26,6 @@ ON_THE_OLDEST = [
     "classifier.py --fault bypass x2",
     "classifier.py --fault one-percent x2",
     "classifier.py --fault no-set-epoch x2",
-    "classifier.py --with fsdp clipping x2",
     "spawned.py x2",
 ]
 

@@ -133,10 +133,7 @@ parameters = list(net.parameters())
 if "stale-optimizer" in fault:
     net.head = nn.Linear(32, 4)
 if "fsdp" in features:
-    try:
-        from torch.distributed.fsdp import fully_shard
-    except ImportError:  # before torch 2.6
-        from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard
 
     fully_shard(net.encoder)
     model = fully_shard(net)

@@ -24,7 +24,7 @@ class Boundaries:
         self._thread = threading.local()  # each replica is traced in its own
         wrap(package.layers.Layer, "__call__", self._call)
 
-    def _call(self, original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer: list[str] = getattr(self._thread, "names", [])
         if not self._is_training(is_outermost=not outer):
             return original(layer, *args, **kwargs)

@@ -22,7 +22,7 @@ class Predictions:
         self._thread = threading.local()  # each replica is traced in its own
         wrap(package.Model, "__call__", self._call)
 
-    def _call(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(self._thread, "in_model", False):
             return original(model, *args, **kwargs)
         self._thread.in_model = True

@@ -76,7 +76,7 @@ def install(session: Session, models: Models) -> None:
         if (policy.reduce_dtype or policy.param_dtype) in HALF:
             events.send(HalfReduction())
 
-    def make_scheduler(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    def make_scheduler(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
         events.send(SchedulerMade(scheduler))
 

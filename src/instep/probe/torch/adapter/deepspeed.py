@@ -38,7 +38,7 @@ class DeepSpeed:
         wrap_once_imported(f"{_ZERO_1_AND_2}.unscale_and_clip_grads", self._clip_a_buffer)
         wrap_once_imported(f"{_ZERO_3}.unscale_and_clip_grads", self._clip_a_buffer)
 
-    def _make(self, original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+    def _make(self, original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> None:
         original(engine, *args, **kwargs)
         if (optimizer := engine.optimizer) is None or not hasattr(engine, "basic_optimizer"):
             return

@@ -111,7 +111,7 @@ class Links:
             self._link("mesh", ranks)
         return original(placement, tensor, mesh, mesh_dim, *args)
 
-    def _stage(self, original: Any, stage: Any, *args: Any, **kwargs: Any) -> None:
+    def _stage(self, original: Any, stage: Any, /, *args: Any, **kwargs: Any) -> None:
         original(stage, *args, **kwargs)
         self._facts.pipelined = True
         self._facts.stages = including(self._facts.stages, stage.stage_index)
@@ -124,7 +124,7 @@ class Links:
         self._session.events.send(TrialsEnded())
         return result
 
-    def _mesh(self, original: Any, mesh: Any, *args: Any, **kwargs: Any) -> None:
+    def _mesh(self, original: Any, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
         original(mesh, *args, **kwargs)
         names = mesh.mesh_dim_names or ()
         if len(names) > self._most_dimensions and dist.is_initialized() and mesh.size() == dist.get_world_size():

@@ -59,7 +59,7 @@ class Loaders:
             session.events.on(KerasTakesOver, lambda _: setattr(data.DataLoader, "_index_sampler", untapped))
         session.events.on(KerasTakesOver, lambda _: setattr(self, "_follows_whole_batches", False))
 
-    def _make(self, original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    def _make(self, original: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         self._session.recorder.called("makes-the-loader", self._identities.identify(loader)[0])
 

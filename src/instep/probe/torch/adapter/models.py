@@ -33,7 +33,7 @@ class Models:
         self._own_names: set[str] = set()  # before placements replace any
         self.stage_of: dict[int, int] = {}  # in one of torch's pipelines, by the module's id
 
-        def track(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        def track(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
             if not torch.compiler.is_compiling():
                 self._modules[id(module)] = module
             original(module, *args, **kwargs)
