@@ -107,7 +107,7 @@ def comparison(forker: Forker, slowdown: float) -> dict[str, Any]:
             files, began = folder.training(name), time.monotonic()
             forker.train(slowdown if name.startswith("candidate") else 0.0, files)
             devices, seconds = Devices("cpu", "gloo", ("",)), time.monotonic() - began
-            return Training(setup=setup, files=files, devices=devices, status="finished", seconds=seconds)
+            return Training(setup=setup, files=files, given=devices, status="finished", seconds=seconds)
 
         first = [forked(name, setup) for name in ("candidate", "reference")]
         runner: Any = SimpleNamespace(train=forked)

@@ -147,7 +147,8 @@ def test_no_way_into_the_checkout_imports_todays_code(repo, tmp_path, way):
     code += "import importlib.util, net.model, net.gone; print(net.model.AGE, importlib.util.find_spec('net.added'))"
     setup = setup_in(repo, env={"PYTHONPATH": str(source) * (way == "PYTHONPATH")})
     with checked_out(repo, repo.old) as tree:
-        env = os.environ | tree.setup_for(setup).env
+        moved = tree.setup_for(setup)
+        env = os.environ | moved.env | {"PYTHONPATH": os.pathsep.join([*moved.python_path, moved.env["PYTHONPATH"]])}
         done = subprocess.run([sys.executable, "-S", "-c", code], cwd=tree.top, env=env, capture_output=True, text=True)
     assert done.stdout == "old None\n", done.stderr
 

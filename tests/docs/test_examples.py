@@ -97,7 +97,8 @@ def test_a_suite_or_a_part_of_one_loads(text):
     keys = yaml.safe_load(text).keys()
     if "cases" not in keys:
         part = text if keys <= SuiteFile.model_fields.keys() else textwrap.indent(text, "    ")
-        text = "cases:\n  - script: train.py\n" + "    checks: {steps: {}}\n" * ("checks" not in keys) + part
+        text = "cases:\n  - name: example\n" + "    script: train.py\n" * ("command" not in keys)
+        text += "    checks: {steps: {}}\n" * ("checks" not in keys) + part
     Path("suite.yaml").write_text(text)
     assert load_suite("suite.yaml").cases
 

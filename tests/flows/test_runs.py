@@ -124,7 +124,7 @@ def test_pruning_keeps_results_and_figures_and_spares_what_is_new_in_use_or_a_ba
     with busy.under_way():
         assert past.prune(new.suite.owner, 1, [baseline.folder.case("a").history]) == [old.folder.id]
     kept = {file.name for file in old.folder.root.rglob("*") if not file.is_dir()}
-    assert kept == {"owner.json", "result.json", "measured.json"}
+    assert kept == {"owner.json", "result.json", "measured.json", "under-way.lock"}
     assert all(run.folder.case("a").outcome.exists() for run in (busy, baseline, new)) and path.exists()
 
 

@@ -128,7 +128,7 @@ def test_only_keras_3_is_blamed_for_its_known_crash(package, verdict, tmp_path):
     training = Training(
         setup=Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=2),
         files=Plan(folder=str(tmp_path)).files,
-        devices=Devices("cpu", "gloo", ("test",)),
+        given=Devices("cpu", "gloo", ("test",)),
         status="crashed",
         seconds=1.0,
         log=f'File "/lib/{package}/src/trainer.py"\nValueError: Attempt to convert a value (PerReplica:{{',

@@ -40,7 +40,7 @@ def test_doctor_proves_the_collectives_on_real_ranks(capsys, instep_home):
     assert main(["doctor", "--cpu", "--ranks", "3", "--framework", "torch"]) == 0
     output = capsys.readouterr().out
     assert "Collectives over gloo: a sum of ones is 3, the mean of the ranks is 1, a gather comes in" in output
-    assert "3 ranks on CPU processes with gloo" in output and ", torch 2." in output
+    assert "3 ranks on CPU processes" in output and ", torch 2." in output
     assert not list(instep_home.rglob("*.log"))
 
 

@@ -116,7 +116,7 @@ def test_the_summary_names_the_reference():
 
 
 def trained(ranks, folder, status="finished"):
-    training = Training(setup=CANDIDATE, files=TrainingFolder(folder), devices=CPU, status=status, seconds=1)
+    training = Training(setup=CANDIDATE, files=TrainingFolder(folder), given=CPU, status=status, seconds=1)
     training.traces = ranks
     return training
 

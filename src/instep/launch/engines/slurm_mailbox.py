@@ -1,8 +1,8 @@
 """How instep and the nodes of a Slurm job talk: through files, so that nothing has to listen on the network.
 
 Orders hold secrets, so each is sealed with a key that only its node's memory has. A pipe through `srun --jobid` is no
-substitute: that srun listens on the submitting host, by default sends its input in the clear, and starts tasks that lack all
-that the job's set-up lines have exported.
+substitute: that srun listens on the submitting host, by default sends its input in the clear, and starts tasks that
+lack all that the job's set-up lines have exported.
 """
 
 import json
