@@ -1,4 +1,4 @@
-# `instep up` registers these, narrowed to its deployments. It adds a notification for each of the suite's `notify`
+# `instep up` registers these, for each suite, narrowed to its deployments. It adds a notification for each of the suite's `notify`
 # blocks to those that have a `notice`, and sets the time of the last from the suite's schedule.
 - name: "instep: end a run whose heartbeats stop"
   description: With its flow and its worker both dead, a run would stay Running for ever.
@@ -30,7 +30,7 @@
     for_each: [prefect.resource.id]
   notice:
     subject: "instep: a run crashed"
-    body: "instep: the run {{ flow_run.name }} ended without a verdict. {{ flow_run.state.message }} {{ flow_run|ui_url }}"
+    body: "instep: the run {{ flow_run.name }} of {{ deployment.name }} ended without a verdict. {{ flow_run.state.message }} {{ flow_run|ui_url }}"
 
 - name: "instep: tell of a night with no run"
   description: Each nightly run starts the clock again.
@@ -42,4 +42,4 @@
     within: schedule
   notice:
     subject: "instep: no nightly run"
-    body: "instep: validate/nightly has not started on schedule. Check that its worker is up and its schedule is on."
+    body: "instep: validate/$nightly has not started on schedule. Check that its worker is up and its schedule is on."

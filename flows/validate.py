@@ -11,15 +11,17 @@ from instep.cases.run import Run
 from instep.errors import InputError, MachineError
 from instep.flows.case import validate_case
 from instep.records.results import Result, Verdict
-from instep.render.words import tally
+from instep.render.words import gravest_first, tally, trouble
+from instep.runs.pruning import under_way
 from instep.suite.cases import Case
+from instep.tasks.logs import Ending
 from instep.tasks.progress import say
 from instep.tasks.provision import start_run
-from instep.tasks.publish import harmless, publish_case, publish_run
+from instep.tasks.publish import harmless, publish_case, publish_run, reports_kept_true
 from instep.tasks.worker import tied_to_worker
 
 
-class NotPassed(Exception):
+class NotPassed(Ending):
     """What the flow raises for any verdict but a pass."""
 
     def __init__(self, result: Result) -> None:
@@ -27,7 +29,7 @@ class NotPassed(Exception):
         self.result = result
 
     def __str__(self) -> str:
-        return tally(self.result)
+        return f"{tally(self.result)}. {trouble(gravest_first(self.result.checks)[0])}"
 
 
 @flow(name="validate", persist_result=False)
@@ -44,7 +46,7 @@ def validate(suite: str = "demo", cases: list[str] | None = None, checks: list[s
     except InputError as error:
         return Failed(message=f"Nothing was started. {error}", data=error)
 
-    with run.under_way(), tied_to_worker(run.stopped):
+    with under_way(run.folder), tied_to_worker(run.stopped), reports_kept_true(run):
         for batch, width in run.batches():
             _side_by_side(run, batch, width)
         if run.stopped.is_set():
@@ -53,7 +55,8 @@ def validate(suite: str = "demo", cases: list[str] | None = None, checks: list[s
 
     if result.verdict == Verdict.PASS:
         return Completed(message=tally(result), data=result)
-    return Failed(name=result.verdict.capitalize(), message=tally(result), data=NotPassed(result))
+    ending = NotPassed(result)
+    return Failed(name=result.verdict.capitalize(), message=str(ending), data=ending)
 
 
 def _side_by_side(run: Run, cases: list[Case], width: int) -> None:

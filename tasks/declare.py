@@ -20,13 +20,14 @@ from instep.cases.job import CaseJob
 from instep.cases.outcomes import Outcome
 from instep.records.results import CheckResult, Verdict
 from instep.records.setups import Training
-from instep.render.words import printable
+from instep.render.words import gravest_first, printable, trouble
+from instep.tasks.logs import Ending
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class NotWell(Exception):
+class NotWell(Ending):
     """Carries a failed check, or a broken training, through a task run that Prefect is to show as failed."""
 
     def __init__(self, value: CheckResult | Outcome | Training, state: str, message: str) -> None:
@@ -108,5 +109,6 @@ def task(run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
 
 def _ending(value: object) -> NotWell | None:
     if isinstance(value, CheckResult | Outcome) and value.verdict != Verdict.PASS:
-        return NotWell(value, value.verdict.capitalize(), value.summary)
+        check = gravest_first(value.checks)[0] if isinstance(value, Outcome) else value
+        return NotWell(value, value.verdict.capitalize(), trouble(check))
     return NotWell(value, "Failed", value.message) if isinstance(value, Training) and not value.ok else None

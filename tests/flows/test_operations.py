@@ -3,136 +3,21 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
-import threading
-from contextlib import ExitStack, contextmanager
-from datetime import datetime, timedelta
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import ExitStack
 from pathlib import Path
 from uuid import uuid4
-from zoneinfo import ZoneInfo
 
 import httpx
 import psutil
 import pytest
-from suite_kit import gone, processes_with, quick, until, write_suite
+from suite_kit import gone, quick, until, write_suite
+from team_kit import NOTIFY, SECRET, Team, browser_page
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-ZONE = "Asia/Kolkata"
-SECRET = "hunter2-hunter2"
-NOTIFY = "notify: custom-webhook/team"
-
-
-class Team:
-    """A team's installation: `instep up`, and a listener for its notices."""
-
-    def __init__(self, folder, stack):
-        self.folder, self.notices = folder, []
-        own = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
-        self.env = own | {"INSTEP_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "prefect")}
-        self.env |= {"DO_NOT_TRACK": "1", "PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
-        # Every minute of the next hours as they are in ZONE: read as UTC, it would not fire.
-        hours = ",".join(str((datetime.now(ZoneInfo(ZONE)) + timedelta(hours=more)).hour) for more in range(2))
-        top = f"name: scheduled\nschedule: {{cron: '* {hours} * * *', timezone: {ZONE}}}\n{NOTIFY}"
-        self.suite = write_suite(folder / "project", quick("nightly", 1), top=top)
-        self.process, self.ui = stack.enter_context(self.up("--port", "0"))
-        self.env["PREFECT_API_URL"] = f"{self.ui}/api"
-        self.password = (folder / "home/server-password").read_text().strip()
-        self.client = stack.enter_context(httpx.Client(base_url=f"{self.ui}/api", timeout=120, trust_env=False))
-        self.client.auth = tuple(self.password.split(":"))
-        self.save_block("secret", "token", value=SECRET)
-        url = stack.enter_context(self.listener())
-        self.save_block("custom-webhook", "team", name="team", url=url, json_data={"text": "{{body}}"})
-
-    @contextmanager
-    def up(self, *options):
-        command = [sys.executable, "-m", "instep", "up", *options]
-        with subprocess.Popen(command, cwd=self.suite.parent, env=self.env, stdout=subprocess.PIPE, text=True) as up:
-            try:
-                self.told = [up.stdout.readline().strip() for _ in range(5)]
-                yield up, self.told[0].removeprefix("UI: ")
-            finally:
-                up.terminate()
-
-    @contextmanager
-    def listener(self):
-        notices = self.notices
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                notices.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
-                self.send_response(200)
-                self.end_headers()
-
-        with HTTPServer(("127.0.0.1", 0), Handler) as server:
-            threading.Thread(target=server.serve_forever, daemon=True).start()
-            try:
-                yield f"http://127.0.0.1:{server.server_port}/"
-            finally:
-                server.shutdown()
-
-    def ask(self, method, path, **content):
-        """As Prefect's own client does, it asks again while SQLite is busy."""
-        answer = until(lambda: (got := self.client.request(method, path, **content)).status_code != 503 and got)
-        return answer.raise_for_status()
-
-    def get(self, path):
-        return self.ask("GET", path).json()
-
-    def post(self, path, /, **body):
-        return self.ask("POST", path, json=body).json()
-
-    def save_block(self, kind, name, /, **data):
-        kind_id = self.get(f"/block_types/slug/{kind}")["id"]
-        [schema] = self.post("/block_schemas/filter", block_schemas={"block_type_id": {"any_": [kind_id]}})
-        self.post("/block_documents/", name=name, data=data, block_type_id=kind_id, block_schema_id=schema["id"])
-
-    def deployment(self, name):
-        return self.get(f"/deployments/name/validate/{name}")
-
-    def start(self, suite):
-        path = f"/deployments/{self.deployment('on-demand')['id']}/create_flow_run"
-        return self.post(path, parameters={"suite": str(suite)}, state={"type": "SCHEDULED"})["id"]
-
-    def ending(self, run, attempt=1):
-        def ended():
-            stored = self.get(f"/flow_runs/{run}")
-            final = stored["state_type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
-            return final and stored["run_count"] >= attempt and stored["state_name"]
-
-        return until(ended)
-
-    def result(self, run):
-        [path] = (self.folder / "home/runs").glob(f"*/*-{run[-8:]}/result.json")
-        return json.loads(path.read_text())
-
-    def prefect(self, *arguments, cwd=None):
-        command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", *arguments]
-        env = self.env | {"PREFECT_API_AUTH_STRING": self.password}
-        return subprocess.run(command, env=env, cwd=cwd, timeout=600).returncode
-
-    def stuck_run(self, folder):
-        """A run that has finished one case and hangs in the next: its id, its process and its trainings."""
-        timed = quick("stuck", "hang", folder).replace("checks: {", "checks: {speed: {min_throughput: 1}, ")
-        run = self.start(write_suite(folder, quick("done", 1), timed))
-        until(lambda: len(processes_with(folder)) == 2)
-        trainings = processes_with(folder)
-        return run, next(each for each in trainings[0].parents() if "prefect.engine" in each.cmdline()), trainings
-
-    def nightly_runs(self):
-        nightly = {"id": {"any_": [self.deployment("nightly")["id"]]}}
-        return self.post(
-            "/flow_runs/filter", deployments=nightly, flow_runs={"state": {"type": {"any_": ["COMPLETED"]}}}
-        )
-
-    def stop_schedule(self):
-        nightly = self.deployment("nightly")
-        self.ask(
-            "PATCH", f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}", json={"active": False}
-        )
+LIKE_A_CRASH = "Traceback|NoneType|unexpected exception"
 
 
 @pytest.fixture(scope="module")
@@ -217,36 +102,48 @@ def test_the_schedule_fires(team):
 
 @pytest.mark.slow
 def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(team, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     (tmp_path / "score.txt").write_text("0.5")
     cases = quick("steady", 1, more="secrets: {TOKEN: token}"), quick("flaky", "score.txt")
     run = team.start(write_suite(tmp_path, *cases, top=f"name: retried\n{NOTIFY}"))
     assert team.ending(run) == "Fail"
-    assert any("retried: FAIL" in notice and "flaky" in notice for notice in team.notices)
+    [notice] = [notice for notice in team.notices if "retried: FAIL" in notice]
+    cause = "flaky, accuracy: Epoch 1, metric: val_accuracy is 0.5"
+    assert cause in team.get(f"/flow_runs/{run}")["state"]["message"]
+    assert re.findall(f"{LIKE_A_CRASH}|{cause}", team.log(run)) == [cause] * 3  # the check, the case and the run
 
     (tmp_path / "score.txt").write_text("0.95")
-    # Without WebGL, as the run's graph would be redrawn in software all the time.
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-3d-apis"]) as browser,
-    ):
-        page = browser.new_page()
-        page.route(lambda url: not url.startswith(team.ui), lambda route: route.abort())
-        page.set_default_timeout(180_000)
-        page.goto(f"{team.ui}/v2/runs/flow-run/{run}")
-        page.locator("input[type=password]").fill(team.password)
-        page.get_by_role("button", name="Login").click()
+    with browser_page(team.ui) as page:
+        team.log_in(page, f"runs/flow-run/{run}")
         page.get_by_role("tablist").get_by_text("Artifacts").click()
-        expect(page.get_by_text("FAIL: flaky").first).to_be_visible(timeout=180_000)
-        page.get_by_text("FAIL: flaky").first.click()
-        expect(page.get_by_role("cell", name="val_accuracy", exact=True)).to_be_visible(timeout=180_000)
+        page.get_by_text("FAIL: flaky (attempt 1)").first.click()
+        expect(page.get_by_role("cell", name="val_accuracy", exact=True)).to_be_visible()
         page.wait_for_function("document.querySelector('img[alt*=val_accuracy]')?.naturalWidth > 0")
         page.go_back()
+        page.get_by_text("FAIL (attempt 1): 2 checks").first.wait_for()
+        page.screenshot(path="/tmp/shot-artifacts.png", full_page=True)
+        page.get_by_text("FAIL (attempt 1): 2 checks").first.click()
+        expect(page.get_by_role("row").nth(1)).to_contain_text("flaky")
+        expect(page.get_by_text(cause)).to_be_in_viewport(ratio=1)
+        page.screenshot(path="/tmp/shot-table.png")
+        page.go_back()
+        page.get_by_text("The whole report (attempt 1)").first.click()
+        page.get_by_role("link", name="Open the report").click()
+        expect(page.get_by_role("heading", name="FAIL retried")).to_be_visible()
+        page.screenshot(path="/tmp/shot-link.png")
+        page.goto(f"{team.ui}/v2/runs/flow-run/{run}")
         page.locator("button[aria-haspopup=menu]").first.click()
         page.get_by_role("menuitem", name="Retry").click()
         page.get_by_role("button", name="Retry").click()
         until(lambda: team.get(f"/flow_runs/{run}")["state_name"] != "Fail")
+
+        stranger = page.context.browser.new_page()
+        stranger.goto(re.search(r"Report: (\S+)", notice)[1])
+        for password, answer in (("instep:wrong", "not this server's password"), (team.password, "To run it again")):
+            stranger.get_by_label("Password").fill(password)
+            stranger.get_by_role("button").click()
+            expect(stranger.locator("body")).to_contain_text(answer)
     assert team.ending(run, attempt=2) == "Completed"
 
     result = team.result(run)
@@ -258,6 +155,11 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
     assert (folder / "cases/steady/candidate/rank-0.log").read_text() == "token: ***\n"
     told = [team.post(f"/{kind}/filter") for kind in ("logs", "artifacts", "task_runs", "flow_runs")]
     assert SECRET not in json.dumps([told, team.notices, result])
+    assert "PASS: flaky (attempt 2)" in [artifact["description"] for artifact in told[1]]
+    report = f"/reports/retried/{folder.name}/report.html"
+    assert team.client.get(report).text == (folder / "report.html").read_text()
+    assert httpx.get(f"{team.ui}/api{report}", trust_env=False).status_code == 401
+    assert "steady" not in httpx.get(f"{team.ui}{report}", trust_env=False).text
 
 
 @pytest.mark.slow
@@ -271,16 +173,42 @@ def test_a_run_that_is_cut_short_leaves_no_process_and_keeps_its_finished_case(t
     until(lambda: gone([flow, *trainings]), 120)
     assert team.ending(run) == state
     assert [case["verdict"] for case in team.result(run)["cases"]] == ["pass", "error"]
+    if blow == "cancel":
+        assert not re.findall(LIKE_A_CRASH, team.log(run))
+        assert "had not finished this case" in Path(team.result(run)["folder"], "report.html").read_text()
 
 
-@pytest.mark.exhaustive
-def test_plain_prefect_deploy_works_from_the_checkout(team):
-    checkout = Path(__file__).parents[2]
-    before = (checkout / "deployments/prefect.yaml").read_bytes()
-    assert team.prefect("deploy", "--all", "--prefect-file", "deployments/prefect.yaml", cwd=checkout) == 0
-    assert team.deployment("nightly")["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
-    assert team.ending(team.start(team.suite)) == "Completed"
-    assert (checkout / "deployments/prefect.yaml").read_bytes() == before
+@pytest.mark.slow
+def test_a_second_suite_has_its_own_deployments_and_alerts_and_tells_of_a_recovery(team, tmp_path):
+    from playwright.sync_api import expect
+
+    team.stop_schedule()
+    with team.up(team.suite):  # its block was made after its first start
+        assert "validate/nightly is switched off" in "".join(team.told)
+    first, alerts = team.deployment("nightly"), {each["id"] for each in team.post("/automations/filter")}
+    top = "schedule: '0 3 29 2 *'\nname: "
+    quiet = write_suite(tmp_path / "a", quick("one", 1), top=f"{top}quiet")
+    loud = write_suite(tmp_path / "b", quick("one", 1), top=f"{top}loud\n{NOTIFY}\nreport_url: https://example.com/r/")
+    with team.up(quiet, loud):
+        assert f'validate/nightly-loud runs {loud} at "0 3 29 2 *"' in "".join(team.told)
+        mistyped = team.start(deployment="on-demand-loud", cases=["eno"])
+        assert team.ending(mistyped) == "Failed"
+        assert re.findall(f"{LIKE_A_CRASH}|has no case `eno`", team.log(mistyped)) == ["has no case `eno`"]
+        until(lambda: any("of on-demand-loud ended without a verdict" in notice for notice in team.notices))
+        runs = [team.start(deployment=f"on-demand-{name}") for name in ("quiet", "loud")]
+        with browser_page(team.ui) as page:
+            team.log_in(page, "deployments")
+            for name in ("nightly", "nightly-quiet", "nightly-loud"):
+                expect(page.get_by_text(name, exact=True).first).to_be_visible()
+        assert [(team.ending(run), team.result(run)["suite"]) for run in runs] == [
+            ("Completed", "quiet"),
+            ("Completed", "loud"),
+        ]
+    [notice] = [notice for notice in team.notices if "loud: RECOVERED" in notice]
+    assert f"Report: https://example.com/r/loud/{team.result(runs[1])['run']}/report.html" in notice
+    assert team.deployment("nightly")["parameters"] == first["parameters"] == {"suite": str(team.suite)}
+    now = {each["id"] for each in team.post("/automations/filter")}
+    assert len(alerts) == 3 and alerts < now and len(now) == 3 + 1 + 3
 
 
 @pytest.fixture
@@ -322,8 +250,18 @@ def test_a_run_whose_flow_and_worker_both_died_does_not_stay_running(team, secon
 @pytest.mark.usefixtures("second_worker")
 @pytest.mark.exhaustive
 def test_a_night_with_no_run_sends_a_notice(team):
-    [automation] = [each for each in team.post("/automations/filter") if "no run" in each["name"]]
+    [automation] = [each for each in team.post("/automations/filter") if each["name"].endswith("no run")]
     assert automation["trigger"]["within"] > 22 * 3600
     kept = {name: automation[name] for name in ("name", "actions")}
     team.post("/automations/", **kept, trigger=automation["trigger"] | {"within": 10, "id": str(uuid4())})
     until(lambda: any("has not started on schedule" in notice for notice in team.notices))
+
+
+@pytest.mark.exhaustive
+def test_plain_prefect_deploy_works_from_the_checkout(team):
+    checkout = Path(__file__).parents[2]
+    before = (checkout / "deployments/prefect.yaml").read_bytes()
+    assert team.prefect("deploy", "--all", "--prefect-file", "deployments/prefect.yaml", cwd=checkout) == 0
+    assert team.deployment("nightly")["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
+    assert team.ending(team.start(team.suite)) == "Completed"
+    assert (checkout / "deployments/prefect.yaml").read_bytes() == before

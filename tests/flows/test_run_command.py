@@ -87,7 +87,7 @@ def test_every_case_is_run_and_published_before_the_flow_ends_in_its_verdict(tmp
         phases = ["provision devices", "train candidate", "collect histories", "check accuracy", "publish"]
         assert [tasks[f"{{odd}} ü: {phase}"] for phase in phases] == ["Completed"] * 5
         assert (tasks["crash: train candidate"], tasks["crash: check accuracy"]) == ("Failed", "Error")
-        assert sorted(kind for (kind,) in read("type", "artifact")) == ["markdown"] * 3 + ["table"]
+        assert sorted(kind for (kind,) in read("type", "artifact")) == ["markdown"] * 4 + ["table"]
 
 
 @pytest.mark.parametrize(

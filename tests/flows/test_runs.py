@@ -15,10 +15,13 @@ from instep.launch.engines import hardware
 from instep.launch.engines.survey import Usable
 from instep.records.results import CheckResult, Curve, Verdict
 from instep.render.notice import notice_of
-from instep.render.words import news
+from instep.render.words import news, tally
 from instep.runs import past
+from instep.runs.pruning import KEPT_RUNS, run_of_command, under_way
+from instep.runs.store import create_run
 from instep.suite.load import load_suite
 from instep.suite.models import Schedule
+from instep.tasks.publish import publish_result, reports_kept_true
 
 OTHER = "name: b, script: train.py, ranks: 2, checks: [steps]"
 
@@ -49,8 +52,22 @@ def test_a_retry_reuses_what_passed_and_shows_the_earlier_attempt(path):
         ["Attempt 1 ended as fail. steps: So."],
     ]
     assert [check.seconds for check in result.checks] == [1.0, 2.0]
-    assert news(result) == ["b: passed only in attempt 2, so it may be flaky."]
+    assert news(result) == ["b: passed in attempt 2, with the same code, so it may be flaky."]
     assert play(path, "next", "error", "error").result().verdict == "error"
+
+
+def test_a_case_that_was_mended_is_not_called_flaky(path):
+    play(path, "m", "fail", "pass")
+    (path.parent / "quick.py").write_text("# mended")
+    assert news(play(path, "m", "pass", "pass", attempt=2).result()) == [
+        "a: passed in attempt 2, after a change to its files."
+    ]
+
+
+def test_a_run_of_one_case_names_the_others(path):
+    result = Run(load_suite(path).only(["a"]), "m").result()
+    assert tally(result) == "1 check: 1 broke; 1 other case left out"
+    assert result.about["remarks"] == ["Cases that were not chosen for this run: b."]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +129,7 @@ def test_a_missed_night_is_measured_from_the_schedules_longest_gap():
     from instep.server.deploy import longest_gap
 
     assert longest_gap(Schedule(cron="0 2 * * 1-5")) == timedelta(days=3)
+    assert longest_gap(Schedule(cron="0 2 1 1 *")) == timedelta(days=366)
     assert longest_gap(Schedule(cron="0 4 * * *", timezone="Europe/Berlin")) == timedelta(hours=25)
 
 
@@ -121,11 +139,23 @@ def test_pruning_keeps_results_and_figures_and_spares_what_is_new_in_use_or_a_ba
         run.folder.case("a").measured.write_text("{}")
         run.folder.case("a").training("candidate").log(0).touch()
     (old.folder.case("a").root / "link").symlink_to(path.parent)
-    with busy.under_way():
+    with under_way(busy.folder):
         assert past.prune(new.suite.owner, 1, [baseline.folder.case("a").history]) == [old.folder.id]
     kept = {file.name for file in old.folder.root.rglob("*") if not file.is_dir()}
     assert kept == {"owner.json", "result.json", "measured.json", "under-way.lock"}
     assert all(run.folder.case("a").outcome.exists() for run in (busy, baseline, new)) and path.exists()
+
+
+def test_a_commands_old_runs_keep_their_results_alone_and_a_suite_of_its_name_is_spared(tmp_path):
+    suite = play(write_suite(tmp_path, quick("a", 1), top="name: check"), "0", "pass").folder
+    busy, old, *new = runs = [create_run("check", f"{number:02}") for number in range(1, KEPT_RUNS + 2)]
+    for run in runs:
+        run.case("check").training("candidate").log(0).touch()
+        run.result.touch()
+    with under_way(busy), run_of_command("check") as latest:
+        latest.root.rename(latest.root.with_name("99999999-000000-0"))  # ids of one second sort by chance
+    assert [run for run in runs if not list(run.root.rglob("*.log"))] == [old]
+    assert old.result.exists() and suite.case("a").outcome.exists() and len(new) == KEPT_RUNS - 1
 
 
 @pytest.mark.parametrize(("gpus", "cores", "width"), [(0, 2, 1), (0, 8, 4), (4, 2, 4), (1, 4, 2)])
@@ -135,3 +165,13 @@ def test_cases_run_side_by_side_as_devices_allow_and_timed_ones_alone(tmp_path, 
     timed = "name: t, script: train.py, checks: {speed: {min_throughput: 1}}"
     batches = Run(load_suite(write_suite(tmp_path, timed, quick("a", 1), OTHER)), "m").batches()
     assert [([case.name for case in cases], at_once) for cases, at_once in batches] == [(["a", "b"], width), (["t"], 1)]
+
+
+def test_an_interrupted_retry_leaves_no_file_that_shows_the_attempt_before(path):
+    first = play(path, "m", "pass", "fail")
+    first.folder.report.write_text("attempt 1")
+    publish_result(first)
+    again = Run(load_suite(path), "m", attempt=2)
+    with reports_kept_true(again):  # as a kill would leave them
+        for file in (again.folder.report, again.folder.junit, again.folder.result):
+            assert "had not finished this case" in file.read_text()

@@ -1,9 +1,11 @@
 import math
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
+from team_kit import browser_page
 
 from instep.records.results import CheckResult, Curve, Figure, Finding, GapMap, Result, Verdict
 from instep.render.html import as_html
@@ -93,3 +95,24 @@ def test_a_notice_can_call_nobody(result):
 def test_a_long_curve_is_thinned_without_losing_its_spike():
     steps, values = _thinned(list(range(100_000)), [9.0 if step == 54_321 else 1.0 for step in range(100_000)])
     assert len(steps) <= MAX_POINTS and steps[values.index(9.0)] == 54_321
+
+
+@pytest.mark.slow
+def test_on_a_phone_verdicts_stay_on_the_screen_plots_stay_large_and_a_link_opens_its_case(result, tmp_path):
+    from playwright.sync_api import expect
+
+    name = "language_model" * 8
+    result.checks[1:] = [replace(result.checks[0], case=name, verdict=Verdict.PASS)]
+    result.about["cases"][1] |= {"name": name, "verdict": "pass"}
+    (tmp_path / "report.html").write_text(as_html(result))
+    with browser_page(("file:", "data:"), viewport={"width": 390, "height": 800}) as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        page.screenshot(path="/tmp/shot-phone.png", full_page=True)
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        cells = page.locator(".verdicts").first.locator("td").all()
+        assert len(cells) == 8 and all((box := cell.bounding_box())["x"] + box["width"] <= 390 for cell in cells)
+        assert page.locator("img").first.bounding_box()["width"] >= 600
+        section = page.locator("details").nth(1)
+        expect(section).not_to_have_attribute("open", "")
+        page.get_by_role("link", name=name).click()
+        expect(section).to_have_attribute("open", "")

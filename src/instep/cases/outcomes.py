@@ -22,6 +22,7 @@ class Attempt:
     number: int
     verdict: Verdict
     summary: str
+    fingerprint: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -43,6 +44,9 @@ class Outcome:
         """That of the first check with the case's verdict."""
         check = next(check for check in self.checks if check.verdict == self.verdict)
         return f"{check.check}: {gist(check)}"
+
+    def as_attempt(self) -> Attempt:
+        return Attempt(number=self.attempt, verdict=self.verdict, summary=self.summary, fingerprint=self.fingerprint)
 
 
 def error_result(check: str, error: Exception) -> CheckResult:

@@ -1,13 +1,11 @@
 """One run of a suite: its folder, its cases' outcomes so far, and the result that they add up to."""
 
 import copy
-import fcntl
 import os
 import shlex
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,7 +19,7 @@ from instep.launch.engines.choice import engine_for
 from instep.launch.engines.local import usable_gpus
 from instep.launch.software import check_startable
 from instep.records.results import Result, Verdict
-from instep.render.words import left_out_remark
+from instep.render.words import left_out_remark, other_cases_remark
 from instep.runs import past
 from instep.runs.store import create_run, write_result
 from instep.suite.cases import Case
@@ -66,30 +64,19 @@ class Run:
         self.stopped = threading.Event()
         self.proofs: dict[object, list[str]] = {}
         self.remarks = [left_out_remark(suite.left_out)] if suite.left_out else []
+        self.remarks += [other_cases_remark(suite.other_cases)] if suite.other_cases else []
         self.about: dict[str, Any] = provenance.of_suite(suite) | {
             "run": self.folder.id,
             "attempt": attempt,
             "started": _now(),
         }
-        self.about["left_out"] = suite.left_out
+        self.about |= {"left_out": suite.left_out, "cases_left_out": suite.other_cases}
         names = [case.name for case in suite.cases]
         self._before = past.last_verdicts(suite.owner, names, before=self.folder, left_out=suite.left_out)
         self._fingerprints: dict[str, str | None] = {}
         self._writing = threading.Lock()
         if suite.left_out and not again:  # or, killed early, it would leave figures that pass for a whole run's
             write_result(self.folder.result, self.result())
-
-    @contextmanager
-    def under_way(self) -> Iterator[None]:
-        """Keeps other runs from pruning this one."""
-        descriptor = os.open(self.folder.lock, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            with suppress(OSError):  # some shared file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_SH)
-            yield
-        finally:
-            self.folder.lock.unlink(missing_ok=True)
-            os.close(descriptor)
 
     @property
     def on_cluster(self) -> bool:
@@ -127,8 +114,7 @@ class Run:
         folder = self.folder.case(outcome.case)
         if not reused:
             if stored := read_outcome(folder):
-                last = Attempt(number=stored.attempt, verdict=stored.verdict, summary=stored.summary)
-                outcome.earlier = [*stored.earlier, last]
+                outcome.earlier = [*stored.earlier, stored.as_attempt()]
             outcome.attempt, outcome.fingerprint = self.attempt, self._fingerprints.get(outcome.case)
         with self._writing:
             self.outcomes[outcome.case] = outcome
@@ -166,11 +152,16 @@ class Run:
             "verdict": outcome.verdict,
             **outcome.about,
             "attempt": outcome.attempt,
-            "earlier_attempts": [asdict(attempt) for attempt in outcome.earlier],
+            "earlier_attempts": [_describe_attempt(attempt, outcome) for attempt in outcome.earlier],
             "last_run": self._before.get(outcome.case),
             "remarks": [*remarks, *outcome.remarks],
             "reproduce": shlex.join(["instep", "run", str(self.suite.path), *options]),
         }
+
+
+def _describe_attempt(attempt: Attempt, latest: Outcome) -> dict[str, Any]:
+    changed = attempt.fingerprint != latest.fingerprint if attempt.fingerprint and latest.fingerprint else None
+    return {"number": attempt.number, "verdict": attempt.verdict, "summary": attempt.summary, "changed_since": changed}
 
 
 def _unfinished(case: Case) -> Outcome:

@@ -19,8 +19,9 @@ from instep.records.setups import Setup
 from instep.render.words import printable
 from instep.runs.destinations import Destinations
 from instep.runs.output_kinds import JUNIT, REPORT, RESULT
+from instep.runs.pruning import run_of_command
 from instep.runs.repository import Repository
-from instep.runs.store import create_run, write_result
+from instep.runs.store import write_result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -58,18 +59,19 @@ def run(options: argparse.Namespace) -> int:
     for ending_signal in (signal.SIGTERM, signal.SIGHUP):  # these too must not leave the work tree behind
         if signal.getsignal(ending_signal) == signal.SIG_DFL:
             signal.signal(ending_signal, signal.default_int_handler)
-    folder, start = create_run("bisect"), time.monotonic()
-    try:
-        with setup.concealer.errors(), runners_files_withheld(), work_tree(repository, setup) as tree:
-            limits = {name: getattr(options, name) for name in ("cpu", "share_gpu", "steps", "strict", "allow")}
-            trials = Trials(tree=tree, setup=setup, folder=folder, tell=tell, **limits)
-            ending = bisect(repository, span, trials)
-            if isinstance(ending, Found) and ending.change:
-                tree.check_out(ending.change.commit.id or None)
-            found = words.check_of(ending, span, trials)
-    except KeyboardInterrupt:
-        shutil.rmtree(folder.root, ignore_errors=True)
-        raise
+    start = time.monotonic()
+    with run_of_command("bisect") as folder:
+        try:
+            with setup.concealer.errors(), runners_files_withheld(), work_tree(repository, setup) as tree:
+                limits = {name: getattr(options, name) for name in ("cpu", "share_gpu", "steps", "strict", "allow")}
+                trials = Trials(tree=tree, setup=setup, folder=folder, tell=tell, **limits)
+                ending = bisect(repository, span, trials)
+                if isinstance(ending, Found) and ending.change:
+                    tree.check_out(ending.change.commit.id or None)
+                found = words.check_of(ending, span, trials)
+        except KeyboardInterrupt:
+            shutil.rmtree(folder.root, ignore_errors=True)
+            raise
     found.case = setup.script.stem if setup.script else setup.title
     found.seconds, found.script = time.monotonic() - start, setup.main_file
     about = {"bisect": setup.concealer.record(words.about(ending, span, trials))}

@@ -21,7 +21,8 @@ from instep.records.results import Result
 from instep.records.setups import Setup
 from instep.runs.destinations import Destinations
 from instep.runs.output_kinds import JUNIT, REPORT, RESULT
-from instep.runs.store import create_run, write_result
+from instep.runs.pruning import run_of_command
+from instep.runs.store import write_result
 
 
 def positive(text: str) -> int:
@@ -104,9 +105,9 @@ def run(options: argparse.Namespace) -> int:
     from instep.render.steps.result import as_result
     from instep.stepcheck.driver import check_steps
 
-    folder = create_run("check")
     ranks, engine = max(candidate.ranks, reference.ranks), LocalEngine(share_gpu=options.share_gpu)
     with (
+        run_of_command("check") as folder,
         candidate.concealer.errors(),
         runners_files_withheld(),
         engine.provision(ranks, [candidate, reference], cpu=options.cpu) as allocation,

@@ -1,4 +1,4 @@
-"""instep up [SUITE]"""
+"""instep up [SUITE...]"""
 
 import argparse
 import os
@@ -6,13 +6,18 @@ import shlex
 import signal
 import sys
 import time
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 from instep.errors import InputError, MachineError
 from instep.records.secrets import conceal_text
 
+if TYPE_CHECKING:
+    from instep.server.deploy import Registered
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", nargs="?", metavar="SUITE", help="default: suite.yaml if it is here, or else demo")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="default: suite.yaml if it is here, or else demo")
     parser.add_argument("--port", type=int, default=4200, help="the server's, on loopback (%(default)s; 0: any)")
     parser.add_argument("--pool", default="instep", metavar="NAME", help="the work pool's name (%(default)s)")
 
@@ -22,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
 
     if not 0 <= options.port < 2**16:
         raise InputError(f"--port must be from 0 to 65535, not {options.port}.")
-    suite = ready_suite(options.suite or ("suite.yaml" if os.path.isfile("suite.yaml") else "demo"))
+    suites = list(map(ready_suite, options.suites or ["suite.yaml" if os.path.isfile("suite.yaml") else "demo"]))
 
     from instep.server import password, services
 
@@ -38,11 +43,15 @@ def run(options: argparse.Namespace) -> int:
         signal.signal(number, signal.default_int_handler)
     print("Starting...", file=sys.stderr, flush=True)
     try:
-        with services.connected(lasting=True, port=options.port) as server:
-            for warning in register(suite, options.pool):
+        with (
+            services.connected(lasting=True, port=options.port) as server,
+            services.serving() if server else nullcontext(False) as is_alone,
+        ):
+            registered = register(suites, options.pool, is_alone=is_alone)
+            for warning in (warning for each in registered for warning in each.warnings):
                 print(f"instep: {warning}", file=sys.stderr)
-            with services.worker(options.pool) as worker:
-                settings, schedule = get_current_settings(), suite.settings.schedule
+            with services.worker(options.pool, [each.names.queue for each in registered]) as worker:
+                settings = get_current_settings()
                 address = str(settings.api.url).removesuffix("/api") if server else settings.ui_url
                 url = conceal_text(str(settings.api.url))
                 own = password.own_server(str(settings.api.url))
@@ -50,8 +59,7 @@ def run(options: argparse.Namespace) -> int:
                 print(
                     f"UI: {conceal_text(str(address))}",
                     *advice,
-                    f'validate/nightly runs {suite.path} at "{schedule.cron}" ({schedule.timezone}). To run it now:',
-                    f"  PREFECT_API_URL={url} {login}prefect deployment run validate/on-demand --watch",
+                    *(_how_it_runs(each, f"PREFECT_API_URL={url} {login}prefect") for each in registered),
                     f"The worker's log is {worker.log}. Ctrl-C stops {'everything' if server else 'the worker'}.",
                     sep="\n",
                     flush=True,
@@ -64,6 +72,15 @@ def run(options: argparse.Namespace) -> int:
         raise MachineError(f"Prefect refused the deployments: {error}") from None
     except KeyboardInterrupt:
         return 0
+
+
+def _how_it_runs(registered: "Registered", prefect: str) -> str:
+    path, schedule = registered.suite.path, registered.suite.settings.schedule
+    nightly, on_demand = (f"validate/{registered.names.deployment(kind)}" for kind in ("nightly", "on-demand"))
+    when = f'{nightly} runs {path} at "{schedule.cron}" ({schedule.timezone})'
+    if not registered.is_scheduled:
+        when = f"{nightly} is switched off in the UI, so {path} has no nightly run"
+    return f"{when}. To run it now:\n  {prefect} deployment run {on_demand} --watch"
 
 
 def _how_to_log_in(secret: str) -> tuple[list[str], str]:

@@ -46,13 +46,14 @@ def _check_bounds(card: Scorecard, metric: str, whole: Track, limit: AccuracyLim
             continue
         worst = int(np.argmax(sign * values))
         value, step = float(values[worst]), steps[worst]
-        row = metric, f"{short(value)} at step {step_number(step)}{seeds}", f"{words} {bound:g}"
+        row = metric, f"{short(value)} at {whole.axis} {step_number(step)}{seeds}", f"{words} {bound:g}"
         # Metrics are mostly float32, in which 0.9 is 0.89999998.
         if sign * (value - bound) <= 1e-7 * abs(bound):
             card.passed(*row)
         else:
             message = f"{metric} is {short(value)}{seeds}, which is {side} its limit of {bound:g}."
-            card.failed(*row, "accuracy", message, metric=metric, step=int(step), observed=value, limit=bound)
+            about = {"metric": metric, "step": int(step), "axis": whole.axis, "observed": value, "limit": bound}
+            card.failed(*row, "accuracy", message, **about)
 
 
 def _check_against(card: Scorecard, metric: str, limit: AccuracyLimit, other: Counterpart) -> None:
@@ -75,9 +76,10 @@ def _check_length(card: Scorecard, metric: str, ours: Track, theirs: Track, othe
     """A reference may stop early in another epoch. A run shorter than its baseline may have been cut off."""
     if other == "baseline" and ours.steps[-1] < theirs.steps[-1]:
         ends = step_number(ours.steps[-1]), step_number(theirs.steps[-1])
-        message = f"The candidate's {metric} ends at step {ends[0]}, and the baseline's at step {ends[1]}."
+        message = f"The candidate's {metric} ends at {ours.axis} {ends[0]}, "
+        message += f"and the baseline's at {theirs.axis} {ends[1]}."
         hint = "If the run is meant to be shorter, accept a new baseline."
-        card.undecided(f"{metric}'s last step", *ends, "length", message, metric=metric, hint=hint)
+        card.undecided(f"{metric}'s last {ours.axis}", *ends, "length", message, metric=metric, hint=hint)
 
 
 def _check_finals(
@@ -101,7 +103,8 @@ def _check_finals(
     fraction = float(curves.shortfall(np.array(mean), np.array(their_mean), better))
     row = name, f"{observed}: {curves.in_words(fraction)}", f"{' or '.join(limits)} worse"
     message = f"{metric} ends at {short(mean)}, {curves.in_words(fraction)} than the {other}'s {short(their_mean)}."
-    about = {"metric": metric, "step": int(ours.steps[-1]), "observed": worse, "limit": float(allowed)}
+    about = {"metric": metric, "step": int(ours.steps[-1]), "axis": ours.axis}
+    about |= {"observed": worse, "limit": float(allowed)}
     if worse <= allowed * (1 + curves.SLACK):
         card.passed(*row)
         curves.suggest_accepting(card, metric, other, fraction, limit.margin or 0.0)

@@ -22,6 +22,10 @@ class Pairs:
     steps: Floats
     ours: Floats
     theirs: Floats
+    axis: str = "step"
+
+    def place(self, number: int) -> str:
+        return f"{self.axis} {step_number(self.steps[number])}"
 
     @property
     def name(self) -> str:
@@ -70,10 +74,11 @@ def pair(card: Scorecard, metric: str, other: Counterpart, window: Window, side:
     if (tracks := both_tracks(card, metric, other, side)) is None:
         return None
     ours, theirs = tracks
-    name, ends = f"{metric}'s last step", (step_number(ours.steps[-1]), step_number(theirs.steps[-1]))
+    name, ends = f"{metric}'s last {ours.axis}", (step_number(ours.steps[-1]), step_number(theirs.steps[-1]))
     if ours.steps[-1] != theirs.steps[-1]:
         shorter = ours.steps[-1] < theirs.steps[-1]
-        message = f"The {side}'s {metric} ends at step {ends[0]}, and the {other.name}'s at step {ends[1]}."
+        message = f"The {side}'s {metric} ends at {ours.axis} {ends[0]}, "
+        message += f"and the {other.name}'s at {theirs.axis} {ends[1]}."
         hint = "One run was cut short, stopped early in another epoch, or counts its steps otherwise."
         about = {"metric": metric, "hint": hint, "observed": ours.steps[-1], "limit": theirs.steps[-1]}
         (card.failed if shorter or exact else card.undecided)(name, *ends, "length", message, **about)
@@ -96,7 +101,7 @@ def pair(card: Scorecard, metric: str, other: Counterpart, window: Window, side:
         message = f"The {side} and the {other.name} logged {metric} at no common step."
         card.undecided(metric, "no common step", "", "empty-window", message, metric=metric)
         return None
-    return Pairs(metric, other.name, ours.steps, ours.values, theirs.values)
+    return Pairs(metric, other.name, ours.steps, ours.values, theirs.values, tracks[0].axis)
 
 
 def _told_apart(card: Scorecard, metric: str, track: Track, side: str) -> bool:
@@ -131,10 +136,10 @@ def _account_for_holes(
         card.details.append(f"The two sides have {metric} at other intervals; their common steps are compared.")
         return
     steps = listed(map(step_number, missing[:100]), 3).partition(" and ")[0] + ", ..." * (len(missing) > 3)
-    message = f"The {side} lacks {metric} at {counted(len(missing), 'step')} that the {other} has: {steps}."
-    hint = f"If one run was resumed, compare from step {step_number(track.steps[0])} on." if late else ""
+    message = f"The {side} lacks {metric} at {counted(len(missing), fuller.axis)} that the {other} has: {steps}."
+    hint = f"If one run was resumed, compare from {track.axis} {step_number(track.steps[0])} on." if late else ""
     enter = card.failed if fails else card.undecided
-    enter(f"{metric}'s steps", f"{len(missing)} missing", "none", "length", message, metric=metric, hint=hint)
+    enter(f"{metric}'s {track.axis}s", f"{len(missing)} missing", "none", "length", message, metric=metric, hint=hint)
 
 
 def within_tolerance(card: Scorecard, pairs: Pairs, atol: float, rtol: float, hint: str = "") -> None:
@@ -144,7 +149,7 @@ def within_tolerance(card: Scorecard, pairs: Pairs, atol: float, rtol: float, hi
         nearest = int(np.argmax(np.where(gaps > 0, gaps / np.maximum(allowed, 1e-300), 0)))
     relative = not atol and pairs.theirs[nearest] != 0
     largest = f"{gaps[nearest] / abs(pairs.theirs[nearest]):.2g} relative" if relative else f"{gaps[nearest]:.2g}"
-    observed = f"gap {largest} at step {step_number(pairs.steps[nearest])}, the worst of {len(gaps):,}"
+    observed = f"gap {largest} at {pairs.place(nearest)}, the worst of {len(gaps):,}"
     limit = " + ".join([f"atol {atol:g}"] * bool(atol) + [f"rtol {rtol:g}"] * bool(rtol)) or "equal"
     if not len(outside):
         card.passed(pairs.name, observed, limit)
@@ -163,7 +168,9 @@ def within_tolerance(card: Scorecard, pairs: Pairs, atol: float, rtol: float, hi
     if not atol and pairs.theirs.min() <= 0 <= pairs.theirs.max():
         hint = f"The curve touches zero, where a relative tolerance allows nothing: add atol. {hint}".strip()
     about = {"step": int(pairs.steps[first]), "observed": float(gaps[first]), "limit": float(allowed[first])}
-    card.failed(pairs.name, observed, limit, "parity", message, metric=pairs.metric, hint=hint, **about)
+    card.failed(
+        pairs.name, observed, limit, "parity", message, metric=pairs.metric, axis=pairs.axis, hint=hint, **about
+    )
 
 
 def shortfall(ours: Floats, theirs: Floats, better: Better) -> Floats:
@@ -180,7 +187,7 @@ def in_words(worse: float) -> str:
 def within_margin(card: Scorecard, pairs: Pairs, margin: float, better: Better) -> None:
     worse = shortfall(pairs.ours, pairs.theirs, better)
     outside, nearest = np.flatnonzero(worse > margin + SLACK), int(np.argmax(worse))
-    observed = f"{in_words(worse[nearest])} at step {step_number(pairs.steps[nearest])}, the worst of {len(worse):,}"
+    observed = f"{in_words(worse[nearest])} at {pairs.place(nearest)}, the worst of {len(worse):,}"
     limit = f"{percent(margin)} worse ({better} is better)"
     if not len(outside):
         card.passed(pairs.name, observed, limit)
@@ -192,7 +199,7 @@ def within_margin(card: Scorecard, pairs: Pairs, margin: float, better: Better) 
         f"{short(pairs.theirs[first])}.\n{len(outside)} of {counted(len(worse), 'value')} lie outside the margin."
     )
     about = {"step": int(pairs.steps[first]), "observed": float(worse[first]), "limit": margin}
-    card.failed(pairs.name, observed, limit, "accuracy", message, metric=pairs.metric, **about)
+    card.failed(pairs.name, observed, limit, "accuracy", message, metric=pairs.metric, axis=pairs.axis, **about)
 
 
 def suggest_accepting(card: Scorecard, metric: str, other: str, worse: float, margin: float) -> None:

@@ -51,7 +51,7 @@ class Scorecard:
 
     def plot(self, metric: str, label: str, track: Track) -> None:
         shown = track.thinned(PLOTTED_POINTS)
-        self.curves[metric, label] = Curve(metric, label, shown.steps.tolist(), shown.values.tolist())
+        self.curves[metric, label] = Curve(metric, label, shown.steps.tolist(), shown.values.tolist(), track.axis)
 
     def sound(self, metric: str, tracks: Tracks, side: str) -> Track | None:
         """The metric's track, or None once the fault is entered that it is missing or not finite."""
@@ -67,8 +67,8 @@ class Scorecard:
             return track
         step, value = track.steps[bad[0]], "NaN" if np.isnan(track.values[bad[0]]) else "infinite"
         message = f"The {side}'s {metric} is {value}; {len(bad)} of its {len(track)} values are not finite."
-        observed = f"{value} at step {step_number(step)}"
-        self.failed(metric, observed, "finite", "not-finite", message, metric=metric, step=int(step))
+        observed = f"{value} at {track.axis} {step_number(step)}"
+        self.failed(metric, observed, "finite", "not-finite", message, metric=metric, step=int(step), axis=track.axis)
         return None
 
     def result(self) -> CheckResult:

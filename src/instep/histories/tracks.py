@@ -23,6 +23,11 @@ class Track:
     def __len__(self) -> int:
         return len(self.steps)
 
+    @property
+    def axis(self) -> str:
+        """What `steps` counts."""
+        return "epoch" if self.source != PROBE and np.array_equal(self.steps, self.epochs) else "step"
+
     def at(self, places: Rows) -> "Track":
         return replace(self, steps=self.steps[places], values=self.values[places], epochs=self.epochs[places])
 

@@ -49,6 +49,7 @@ class Finding:
     hint: str = ""
     severity: Severity = "fault"
     step: int | None = None
+    axis: str = "step"  # what `step` counts: a log may have epochs alone
     ranks: list[int] = field(default_factory=list)
     tensor: str | None = None
     metric: str | None = None

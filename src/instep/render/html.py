@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from instep.records.results import CheckResult, Result, Verdict
+from instep.records.results import CheckResult, Result
 from instep.render import changes, words
 from instep.render.plots import plots_of
 
@@ -24,8 +24,7 @@ def as_html(result: Result, trends: Sequence[CheckResult] = ()) -> str:
         case | {"number": number, "checks": [check for check in result.checks if check.case == case["name"]]}
         for number, case in enumerate(result.about.get("cases", ()))
     ]
-    gravest_first = [Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, Verdict.PASS]
-    cases.sort(key=lambda case: gravest_first.index(case["verdict"]))
+    cases.sort(key=lambda case: words.GRAVEST_FIRST.index(case["verdict"]))
     return pages.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
         result=result, about=result.about, cases=cases, trends=trends, words=words, changes=changes, plots_of=plots_of
     )

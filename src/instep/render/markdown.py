@@ -4,14 +4,15 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from instep.records.results import CheckResult, worst
+from instep.records.results import CheckResult, Result, Verdict, worst
 from instep.render import changes
-from instep.render.words import describe, in_order, label, printable
+from instep.render.words import describe, gravest_first, in_order, label, printable, tally, trouble
 
 if TYPE_CHECKING:  # matplotlib is slow to import, and a job summary has no plots
     from instep.render.plots import Plot
 
 MAX_PLOT_BYTES = 1_500_000  # in one page of trends
+MAX_SPELLED_OUT = 5
 
 # An underscore inside a word starts nothing, and is common in names: it stays bare, so that the source reads well.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|^[-+]|:(?=//)|(?<=www)\.")
@@ -39,6 +40,14 @@ def case_page(name: str, checks: list[CheckResult], remarks: Sequence[str] = ())
     parts = [f"# {worst(check.verdict for check in checks).upper()}: {text(name)}", *map(text, remarks)]
     parts += [_section(f"{check.check}: {label(check)}", check, plots_of(check)) for check in checks]
     return "\n\n".join(parts) + "\n"
+
+
+def verdicts_description(result: Result) -> str:
+    """What stands above the table of verdicts. That never wraps a line, so the gravest are spelled out here."""
+    devices = f" Ran on {result.about['devices']}." if result.about["devices"] else ""
+    headline = text(f"{result.verdict.upper()} (attempt {result.about['attempt']}): {tally(result)}.{devices}")
+    troubled = [check for check in gravest_first(result.checks) if check.verdict != Verdict.PASS]
+    return "\n\n".join([headline, *(text(trouble(check)) for check in troubled[:MAX_SPELLED_OUT])])
 
 
 def trends_page(trends: Sequence[CheckResult]) -> str:

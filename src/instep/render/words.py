@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from instep.records.results import CheckResult, Finding, Result
+from instep.records.numbers import counted
+from instep.records.results import CheckResult, Finding, Result, Verdict
 
 # Escape sequences, other control characters and the marks that reverse text: all could rewrite what a reader sees.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
@@ -13,6 +14,9 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 # The causes of the notes that mark a case's expect_failure.
 EXPECTED_FAILURE = "expected-failure"
 UNEXPECTED_PASS = "unexpected-pass"
+
+
+GRAVEST_FIRST = [Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, Verdict.PASS]
 
 
 def printable(text: str) -> str:
@@ -31,7 +35,7 @@ def describe(finding: Finding) -> list[str]:
     first, *rest = finding.message.splitlines() or [""]
     place = [] if finding.severity == "fault" else ["note"]
     if finding.step is not None:
-        place.append(f"step {finding.step}")
+        place.append(f"{finding.axis} {finding.step}")
     if finding.stage != "control" or not place:
         place.append(finding.stage)
     headline = f"{', '.join(place).capitalize()}: {_mid_sentence(first.rstrip('.'))} ({finding.cause})."
@@ -57,6 +61,15 @@ def gist(check: CheckResult) -> str:
     return describe(faults[0])[0] if faults else check.summary
 
 
+def gravest_first(checks: Sequence[CheckResult]) -> list[CheckResult]:
+    return sorted(checks, key=lambda check: (GRAVEST_FIRST.index(check.verdict), label(check) == "PASS"))
+
+
+def trouble(check: CheckResult) -> str:
+    """The case, the check and the cause, for a place that has room for one line."""
+    return printable(f"{title(check)}: {gist(check)}")
+
+
 def label(check: CheckResult) -> str:
     """The verdict in capitals, or pytest's words for a failure that was expected and for a pass that was not."""
     causes = {finding.cause for finding in check.findings}
@@ -78,6 +91,8 @@ def tally(result: Result) -> str:
     total = len(result.checks)
     if left_out := sum(map(len, result.about.get("left_out", {}).values())):
         parts += f"; {left_out} more left out"
+    if other_cases := result.about.get("cases_left_out"):
+        parts += f"; {counted(len(other_cases), 'other case')} left out"
     return f"{total} check{'' if total == 1 else 's'}: {parts}" if total else "no check ran"
 
 
@@ -88,6 +103,11 @@ def left_out_remark(left_out: Mapping[str, Sequence[str]], most_cases: int = 5) 
         cases = [case for case, kinds in left_out.items() if kind in kinds]
         parts.append(f"{kind} of {', '.join(cases) if len(cases) <= most_cases else f'{len(cases)} cases'}")
     return f"Left out of this run: {'; '.join(parts)}."
+
+
+def other_cases_remark(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" * (len(names) > most)
+    return f"Cases that were not chosen for this run: {', '.join(names[:most])}{more}."
 
 
 def news(result: Result) -> list[str]:
@@ -105,6 +125,8 @@ def news(result: Result) -> list[str]:
             lines.append(f"{case['name']}: {case['verdict']} in its first run.")
         if any(label(check) == "XPASS" for check in checks):
             lines.append(f"{case['name']}: passes, though it is expected to fail.")
-        if case["verdict"] == "pass" and any(each["verdict"] != "pass" for each in case["earlier_attempts"]):
-            lines.append(f"{case['name']}: passed only in attempt {case['attempt']}, so it may be flaky.")
+        changed = [each["changed_since"] for each in case["earlier_attempts"] if each["verdict"] != "pass"]
+        if case["verdict"] == "pass" and changed:
+            why = {True: ", after a change to its files", False: ", with the same code, so it may be flaky", None: ""}
+            lines.append(f"{case['name']}: passed in attempt {case['attempt']}{why[changed[-1]]}.")
     return lines

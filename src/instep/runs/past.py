@@ -1,9 +1,7 @@
 """A suite's earlier runs: what they concluded, and when their bulk is removed."""
 
-import fcntl
-import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,6 +11,7 @@ from instep.errors import InputError
 from instep.records.results import worst
 from instep.records.store import RunFolder
 from instep.runs.owners import Owner
+from instep.runs.pruning import remove_bulk
 from instep.runs.store import stored_runs
 from instep.runs.stored_files import StoredResult, read_owner, read_result
 
@@ -80,32 +79,9 @@ def prune(suite: Owner, keep: int, spare: Collection[Path] = ()) -> list[str]:
     A run that is under way is left alone, and so is one that holds a path of `spare`. Runs that left out checks push
     out no whole one, which may yet be accepted.
     """
-    pruned, runs = [], runs_of(suite)
+    runs = runs_of(suite)
     whole = (run for run in runs if not ((result := _result_of(run)) and result.left_out))
     newest_whole = list(islice(whole, keep))
-    for run in runs[keep:]:
-        if not _bulk(run) or run in newest_whole or any(path.resolve().is_relative_to(run.root) for path in spare):
-            continue
-        with _held(run) as is_ours:
-            for path in _bulk(run) if is_ours else ():
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        pruned += [run.id] * is_ours
-    return pruned
-
-
-@contextmanager
-def _held(run: RunFolder) -> Iterator[bool]:
-    """False while the run is under way. Otherwise a retry of it waits for the block's end."""
-    was_there = run.lock.exists()
-    with run.lock.open("a") as lock:  # NFS gives an exclusive lock only to a writer
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = True
-        except OSError as error:  # where there are no locks, the file alone tells
-            is_ours = not (was_there or isinstance(error, BlockingIOError))
-        yield is_ours
-
-
-def _bulk(run: RunFolder) -> list[Path]:
-    in_cases = [path for case in run.cases() for path in case.root.iterdir() if path != case.measured]
-    return [*in_cases, *(path for path in (run.report, run.junit) if path.exists())]
+    old = (run for run in runs[keep:] if run not in newest_whole)
+    spared = [path.resolve() for path in spare]
+    return [run.id for run in old if not any(path.is_relative_to(run.root) for path in spared) and remove_bulk(run)]

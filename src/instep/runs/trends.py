@@ -22,7 +22,8 @@ from instep.runs.stored_files import read_result
 
 LEAST_CHANGE = 0.05  # of a speed or a size
 LEAST_RESULT_CHANGE = 0.005  # of a loss or an accuracy, which repeat far more closely
-_SPEEDS = {"throughput": "throughput", "inference": "inference throughput", "memory": "peak memory"}
+_SPEEDS = {"throughput": "throughput", "inference": "inference throughput", "memory": "peak memory (MiB)"}
+_UNITS = {"memory": 2**20}
 
 
 @dataclass(slots=True)
@@ -54,7 +55,9 @@ def load_trends(suite: Owner, last: int | None = None, *, strict: bool = False) 
     for run, (commit, cases) in reversed(list(islice(runs, last))):
         for measured in cases:
             night = Night(run.id, commit, measured.hardware, measured.versions)
-            speeds = {name: value for key, name in _SPEEDS.items() if (value := measured.speed.get(key))}
+            speeds = {
+                name: value / _UNITS.get(key, 1) for key, name in _SPEEDS.items() if (value := measured.speed.get(key))
+            }
             own = trends[measured.case]
             for metric, value in (measured.finals | speeds).items():
                 trend = own.get(metric) or own.setdefault(metric, Trend(measured.case, metric))
@@ -139,6 +142,7 @@ def _finding(trend: Trend, change: Change) -> Finding:
         stage="metric",
         severity="note",
         step=change.place,
+        axis="run",
         metric=trend.metric,
         observed=change.size,
         message=message,

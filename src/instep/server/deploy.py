@@ -1,8 +1,11 @@
-"""Registers what deployments/ defines, for one suite. Doing it again replaces what is there."""
+"""Registers what deployments/ defines, for each suite. Doing it again replaces that suite's, and no other's."""
 
+import re
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -11,6 +14,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
@@ -22,26 +26,69 @@ from instep import deployments
 from instep.errors import InputError
 from instep.flows.validate import validate
 from instep.records import store
-from instep.suite.load import Suite
+from instep.server.names import Names, allot
+from instep.suite.load import Suite, ready_suites
 from instep.suite.models import Schedule
 
 LATE = timedelta(hours=1)  # how long after its time a nightly run is missed
 
 
-def register(suite: Suite, pool: str) -> list[str]:
-    """Returns warnings."""
+@dataclass(frozen=True)
+class Registered:
+    suite: Suite
+    names: Names
+    is_scheduled: bool  # its schedule may have been switched off in the UI
+    warnings: list[str]
+
+
+def register(suites: Sequence[Suite], pool: str, *, is_alone: bool) -> list[Registered]:
+    """`is_alone` says that no other `instep up` uses the server's database."""
     with get_client(sync_client=True) as client:
         _ensure_pool(client, pool)
-        flow = client.create_flow(validate)
-        ids = {each["name"]: _deploy(client, flow, each, suite, pool) for each in _read("prefect.yaml")["deployments"]}
-        blocks = {slug: _find_block(client, slug) for slug in suite.settings.notify}
-        for automation in _read("automations.yaml"):
-            _automate(client, automation, ids, list(filter(None, blocks.values())), suite.settings.schedule)
-    return [
+        flow, taken = client.create_flow(validate), _suites_there(client)
+        allotted = allot(suites, taken, is_alone=is_alone)
+        done = [_register(client, flow, suite, names, pool, taken.get(names)) for names, suite in allotted.items()]
+    done[0].warnings.extend(
+        f"validate/{names.deployment('nightly')} won't run, as no instep up has its suite {path}. Name that too, or "
+        "delete its deployments and automations in the UI."
+        for names, path in taken.items()
+        if is_alone and names not in allotted
+    )
+    return done
+
+
+def _suites_there(client: SyncPrefectClient) -> dict[Names, Path]:
+    found = {}
+    for each in client.read_deployments(flow_filter=FlowFilter(name=FlowFilterName(any_=[validate.name]))):
+        if name := re.fullmatch("(?:nightly|on-demand)(?:-(.+))?", each.name):
+            suite = str(each.parameters.get("suite", "demo"))
+            found[Names(name[1] or "")] = ready_suites().get(suite, Path(suite))
+    return found
+
+
+def _register(
+    client: SyncPrefectClient, flow: UUID, suite: Suite, names: Names, pool: str, before: Path | None
+) -> Registered:
+    entries = _read("prefect.yaml")["deployments"]
+    ids = {entry["name"]: _deploy(client, flow, entry, suite, names, pool) for entry in entries}
+    blocks = {slug: _find_block(client, slug) for slug in suite.settings.notify}
+    for entry in _read("automations.yaml"):
+        entry["name"] = names.automation(entry["name"])
+        if notice := entry.get("notice"):
+            notice["body"] = notice["body"].replace("$nightly", names.deployment("nightly"))
+        _automate(client, entry, ids, list(filter(None, blocks.values())), suite.settings.schedule)
+    warnings = [
         f"There is no block {slug} yet. Create it under Blocks in the UI, then start instep up again."
         for slug, block in blocks.items()
         if not block
     ]
+    if before and before.resolve() != suite.path.resolve():
+        warnings.append(
+            f"validate/nightly and its alerts were those of {before}, which nothing was serving. "
+            "To run that suite too, name it after this one."
+        )
+    nightly = client.read_deployment(ids["nightly"])
+    return Registered(suite, names, not nightly.paused and any(each.active for each in nightly.schedules), warnings)
 
 
 def _read(name: str) -> Any:
@@ -58,18 +105,21 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> None:
         raise InputError(f"The work pool {name} is of type {kind}, not process. Name another with --pool.")
 
 
-def _deploy(client: SyncPrefectClient, flow: UUID, entry: dict[str, Any], suite: Suite, pool: str) -> UUID:
+def _deploy(
+    client: SyncPrefectClient, flow: UUID, entry: dict[str, Any], suite: Suite, names: Names, pool: str
+) -> UUID:
     variables = entry["work_pool"]["job_variables"]
     cron = CronSchedule(cron=suite.settings.schedule.cron, timezone=suite.settings.schedule.timezone)
     return client.create_deployment(
         flow,
-        entry["name"],
+        names.deployment(entry["name"]),
         description=entry["description"],
         entrypoint=entry["entrypoint"],
         parameters={"suite": str(suite.path)},
         parameter_openapi_schema=validate.parameters.model_dump_for_openapi(),
         schedules=[DeploymentScheduleCreate(schedule=cron, slug=each["slug"]) for each in entry.get("schedules", [])],
         work_pool_name=pool,
+        work_queue_name=names.queue,
         pull_steps=[],
         job_variables={
             "env": variables["env"] | {"INSTEP_HOME": str(store.home())},
@@ -117,6 +167,7 @@ def _essence(automation: AutomationCore) -> object:
 
 def longest_gap(schedule: Schedule) -> timedelta:
     """The longest wait between two runs to come: a weekend, for a suite that runs on weekdays."""
-    times = CronSim(schedule.cron, datetime.now(ZoneInfo(schedule.timezone)))
+    now = datetime.now(ZoneInfo(schedule.timezone))
+    times = takewhile(lambda time: time.year < now.year + 100, CronSim(schedule.cron, now))
     seconds = (time.timestamp() for time in islice(times, 12_000))
     return timedelta(seconds=max((later - earlier for earlier, later in pairwise(seconds)), default=86_400))

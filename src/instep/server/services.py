@@ -1,5 +1,6 @@
 """Prefect's server and worker as child processes that can't outlive instep."""
 
+import fcntl
 import os
 import socket
 import sys
@@ -74,6 +75,7 @@ def connected(*, lasting: bool = False, port: int = 0) -> Iterator[Service | Non
     url, secret = password.api_url(port), password.chosen_password() or password.stored_password()
     env = {
         "PREFECT_API_URL": url,
+        "INSTEP_HOME": str(store.home()),
         password.SERVER_VARIABLE: secret,
         password.CLIENT_VARIABLE: secret,  # the server's automations call it too
         # By default any page that is open in the user's browser could call the server, and so start programs.
@@ -84,7 +86,7 @@ def connected(*, lasting: bool = False, port: int = 0) -> Iterator[Service | Non
         env["PREFECT_SERVER_UI_API_URL"] = os.environ.get("PREFECT_SERVER_UI_API_URL", "/api")
     else:
         env |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
-    uvicorn = ["uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
+    uvicorn = ["uvicorn", "--factory", "instep.server.app:create_app", "--log-level", "warning"]
     make_private_folder(settings.home)
     with ExitStack() as stack:
         with FileLock(settings.home / "instep-start.lock"):  # two first starts would race on the database's migration
@@ -93,6 +95,20 @@ def connected(*, lasting: bool = False, port: int = 0) -> Iterator[Service | Non
             _await_health(server, port)
         with _logged_in(port, secret):
             yield server
+
+
+@contextmanager
+def serving() -> Iterator[bool]:
+    """Yields whether this is the only lasting server on the database. Enter it as soon as that has started."""
+    with (get_current_settings().home / "instep-up.lock").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_alone = True
+        except OSError:
+            is_alone = False
+        with suppress(OSError):  # some shared file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        yield is_alone
 
 
 @contextmanager
@@ -105,12 +121,13 @@ def _logged_in(port: int, secret: str) -> Iterator[None]:
 
 
 @contextmanager
-def worker(pool: str) -> Iterator[Service]:
+def worker(pool: str, queues: list[str]) -> Iterator[Service]:
     api = get_current_settings().api
     env = {"PREFECT_API_URL": str(api.url)}
     if api.auth_string:
         env[password.CLIENT_VARIABLE] = api.auth_string.get_secret_value()
     arguments = ["prefect", "--no-prompt", "worker", "start", "--pool", pool, "--type", "process"]
+    arguments += [f"--work-queue={queue}" for queue in queues]
     with _service("worker", arguments, env) as service:
         try:
             yield service

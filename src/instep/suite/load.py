@@ -36,6 +36,7 @@ class Suite:
     settings: SuiteFile
     cases: list[Case]
     left_out: dict[str, list[str]] = field(default_factory=dict)  # by case: the checks that were not chosen
+    other_cases: list[str] = field(default_factory=list)  # that were not chosen
 
     @cached_property
     def owner(self) -> Owner:
@@ -49,7 +50,8 @@ class Suite:
         for name in names:
             if name not in known:
                 raise InputError(f"{self.path} has no case `{name}`. {suggestion(name, known)}")
-        return replace(self, cases=[case for case in self.cases if not names or {case.name, case.family} & {*names}])
+        others = [case.name for case in self.cases if names and {case.name, case.family}.isdisjoint(names)]
+        return replace(self, cases=[case for case in self.cases if case.name not in others], other_cases=others)
 
 
 def ready_suites() -> dict[str, Path]:

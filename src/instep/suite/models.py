@@ -14,6 +14,7 @@ from instep.gates.registry import GATES
 from instep.launch.engines.slurm_options import SlurmOptions
 from instep.records.containers import Runtime
 from instep.records.guarding import GuardChoice
+from instep.runs.pruning import KEPT_RUNS
 from instep.stepcheck.rules.registry import check_allowed
 
 MAX_RANKS = 4096
@@ -259,7 +260,7 @@ class Schedule(Section):
 class Keep(Section):
     """How many of the newest runs keep their logs, traces and written files."""
 
-    runs: AtLeastOne = 14
+    runs: AtLeastOne = KEPT_RUNS
 
 
 class LocalOptions(Section):
@@ -274,12 +275,19 @@ class LocalOptions(Section):
         return self
 
 
+def _base_address(url: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%+/-]*)?", url):
+        raise ValueError("must be like https://files.example.com/instep, with no password, query or space in it")
+    return url.rstrip("/")
+
+
 class SuiteFile(Section):
     name: Name | None = None  # None: the file's
     engine: LocalOptions | SlurmOptions = LocalOptions()
     cases: Annotated[list[CaseEntry], Field(min_length=1)]
     schedule: Schedule = Schedule()
     notify: Annotated[tuple[Annotated[str, AfterValidator(_block_slug)], ...], BeforeValidator(_listed)] = ()
+    report_url: Annotated[str, AfterValidator(_base_address)] | None = None  # under which INSTEP_HOME/runs is served
     require_gpus: bool = False
     guard: GuardChoice | None = None  # None: INSTEP_GUARD, or else auto
     keep: Keep = Keep()

@@ -172,7 +172,8 @@ class Layer(nn.Module):
     def forward(self, x):
         strips = self.qkv(self.attention_norm(x)).split(self.qkv.widths, -1)
         q, k, v = (strip.unflatten(-1, (-1, HEAD_SIZE)).permute(1, 2, 0, 3) for strip in strips)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa="grouped" in features)
+        grouping = {"enable_gqa": True} if "grouped" in features else {}  # torch 2.4 lacks it
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, **grouping)
         x = x + self.out(attended.permute(2, 0, 1, 3).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)

@@ -50,7 +50,7 @@ class EveryCall(TorchFunctionMode):  # type: ignore[misc]
             wrap(nn.functional, name, functools.partial(self._whole, name))
         for name in (*COLLECTIVES, *NEWER_COLLECTIVES, "broadcast") if dist.is_available() else ():
             wrap(dist, name, functools.partial(self._whole, name, writes=True), optional=True)
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        apply = vars(torch.autograd.Function)["apply"]  # a class method, written in C since torch 2.14
         torch.autograd.Function.apply = classmethod(functools.partial(self._custom, apply))
         self.__enter__()
 
@@ -71,7 +71,7 @@ class EveryCall(TorchFunctionMode):  # type: ignore[misc]
     def _custom(self, apply: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
         """The calls of its forward pass are seen too."""
         call = self._begin(kind.__name__, args, kwargs, writes=False)
-        result = apply(kind, *args, **kwargs)
+        result = apply.__get__(None, kind)(*args, **kwargs)
         return self._end(call, result) if call else result
 
     def _begin(self, name: str, args: Any, kwargs: Any, writes: bool) -> Call | None:
