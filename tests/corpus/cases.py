@@ -246,7 +246,7 @@ CASES = [
     faulty("with_accelerate.py padding-counted", "metric-differs", "metric", 31),
     faulty("classifier.py --fault stop-on-rank-0", "ranks-diverge", "control", 8),
     faulty("classifier.py --fault barrier-on-rank-1", "ranks-diverge", "control", 8),
-    faulty("classifier.py --samples 993 --fault uneven-shards --epochs 2", "ranks-diverge", "control", 6),
+    faulty("classifier.py --samples 993 --fault uneven-shards --epochs 2", "ranks-diverge", "control", 62),
     faulty("classifier.py --fault nan", "not-finite", "loss", 3),
     faulty(
         "classifier.py --fault bypass times-world scheduler-per-rank no-set-epoch",

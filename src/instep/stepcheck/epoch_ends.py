@@ -60,7 +60,7 @@ def merged(first: Comparison, ends: Comparison, *, other_arguments: bool) -> Com
         found.append(EndsEarly(step=end.steps, ranks=ends.table.candidate.ranks, end=end))
     known = {(one.cause, one.weight) for one in first.evidence}
     further = [one for one in found if (one.cause, one.weight) not in known and _holds(one, first.table)]
-    further = [replace(one, record=None, step=_in_whole_epochs(one.step or 0, ends.table.candidate)) for one in further]
+    further = [replace(one, record=None, step=in_whole_epochs(one.step or 0, ends.table.candidate)) for one in further]
     return replace(first, evidence=[*first.evidence, *further], ends=ends.table)
 
 
@@ -80,7 +80,7 @@ def _holds(one: Evidence, first: Table) -> bool:
     return one.weight != "undecided" and not isinstance(one, RateDiffers | RateScaled)
 
 
-def _in_whole_epochs(step: int, candidate: Side) -> int:
+def in_whole_epochs(step: int, candidate: Side) -> int:
     """The script's own number for a step of the short run."""
     trace = candidate.traces[0]
     epochs = [one for one in trace.passes if one.training and one.first_step < step]

@@ -11,6 +11,7 @@ from instep.render.steps.findings import as_finding
 from instep.render.steps.places import placed
 from instep.render.steps.since_baseline import BASELINE
 from instep.stepcheck.diagnosis import Diagnosis
+from instep.stepcheck.epoch_ends import in_whole_epochs
 from instep.stepcheck.evidence import Evidence
 from instep.stepcheck.measure.table import Table
 from instep.stepcheck.obstacles import Broken, Obstructed, Stopped, UnevenSteps, Unwatched
@@ -21,7 +22,9 @@ def as_result(ending: Diagnosis | Stopped, ran_on: Devices | None = None, *, sto
     """`stored` names the run whose trace was compared with, where there was no reference."""
     result = _diagnosed(ending, stored) if isinstance(ending, Diagnosis) else _stopped(ending)
     if not isinstance(ending, Diagnosis) and any(one.dropped for t in ending.training.traces for one in t.passes):
-        result.details.insert(0, "Epochs were shortened to reach their end, so the script's own steps are later ones.")
+        result.details.insert(0, "Epochs were shortened to reach their end, so the ranks' counts of steps are lower.")
+        for finding in result.findings:
+            finding.step = finding.step and in_whole_epochs(finding.step, Side(ending.training.traces))
     if ran_on:
         result.details.append(f"Ran on {ran_on.describe()}.")
     return result
