@@ -26,6 +26,7 @@ from instep.stepcheck.sides import Side
 
 WORKLOAD = Path(__file__).with_name("workload.py").absolute()
 PROGRAMS = Path(sys.executable).parent
+WATCH = (PROGRAMS / "instep", "watch", "--")
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 # Whether glibc hands freed tensors back to the kernel in every step is luck, and moves a step's time by 20%.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
@@ -55,10 +56,10 @@ def measured(output, column):
 
 
 def one_rank(plan, env, *args, ranks=1):
-    """What the workload prints on its first rank: under the probe, or bare where there is no plan."""
-    if plan is None:
-        command = [PROGRAMS / "torchrun", "--standalone", f"--nproc-per-node={ranks}", WORKLOAD, *args]
-        return subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | env).stdout
+    """What the workload prints on its first rank: under the probe, under `WATCH`, or bare where there is no plan."""
+    if plan in (None, WATCH):
+        command = [*(plan or ()), PROGRAMS / "torchrun", "--standalone", f"--nproc-per-node={ranks}", WORKLOAD, *args]
+        return subprocess.run(command, check=not plan, capture_output=True, text=True, env=os.environ | env).stdout
     with LocalEngine().provision(ranks, cpu=True) as allocation, tempfile.TemporaryDirectory() as folder:
         setup = Setup(script=WORKLOAD, args=args, cwd=WORKLOAD.parent, ranks=ranks, env=env)
         return Runner(allocation, CaseFolder(Path(folder))).train("probed", setup, plan).files.log(0).read_text()
@@ -125,7 +126,12 @@ MEASURES = {
     ),
     "large": ("instep check, compute dominates / torchrun", 2.2, lambda: whole_check(3, "--batch-size", 4096)),
     "pinned": ("a pinned step / a bare step", 1.25, lambda: [steps_in_turn(PINNED) for _ in range(5)]),
-    "recorded": ("a step of a full run / a bare step", 1.02, lambda: [steps_in_turn(Plan()) for _ in range(5)]),
+    "recorded": (
+        "a step of a full run / a bare step",
+        1.02,
+        lambda: [steps_in_turn(Plan(is_watched=True)) for _ in range(5)],
+    ),
+    "watched": ("a watched step / a bare step", 1.02, lambda: [steps_in_turn(WATCH, 501) for _ in range(5)]),
     "noise": ("a bare step / a bare step", 1.02, lambda: [steps_in_turn(None) for _ in range(5)]),
     "memory": (
         "peak memory, GPT-2 pinned / bare",

@@ -125,7 +125,7 @@ def test_retry_in_the_browser_trains_only_the_failed_case_and_notices_arrive(tea
         page.screenshot(path="/tmp/shot-artifacts.png", full_page=True)
         page.get_by_text("FAIL (attempt 1): 2 checks").first.click()
         expect(page.get_by_role("row").nth(1)).to_contain_text("flaky")
-        expect(page.get_by_text(cause)).to_be_in_viewport(ratio=1)
+        expect(page.get_by_role("paragraph").filter(has_text=cause)).to_be_in_viewport(ratio=1)
         page.screenshot(path="/tmp/shot-table.png")
         page.go_back()
         page.get_by_text("The whole report (attempt 1)").first.click()

@@ -10,7 +10,7 @@ from instep.cases.job import CaseJob
 from instep.cases.outcomes import Outcome, error_result
 from instep.cases.run import Run
 from instep.cases.since import explain_regression
-from instep.cases.verdicts import apply_expected_failure, explain_parity
+from instep.cases.verdicts import apply_expected_failure, explain_parity, is_news
 from instep.records.results import CheckResult
 from instep.suite.cases import Case
 
@@ -27,6 +27,7 @@ class Attempts:
         self._job: CaseJob | None = None
         self._last_verdict_at = time.monotonic()
         self._imported: set[str] = set()
+        self._watched: CheckResult | None = None
 
     @property
     def open_checks(self) -> list[str]:
@@ -53,6 +54,8 @@ class Attempts:
     def outcome(self) -> Outcome:
         checks = self._outcome.checks
         checks.sort(key=lambda check: self._case.checks.names.index(check.check))
+        if self._watched and is_news(self._watched, checks):
+            self.add(self._watched)
         explain_parity(checks)
         apply_expected_failure(checks, self._case.expect_failure, whole=self._case.name not in self._run.suite.left_out)
         explain_regression(self._run, self._case, self._outcome, self._imported)
@@ -78,4 +81,5 @@ class Attempts:
                 self._job = None
                 self._outcome.about |= job.about()
                 self._imported |= job.imported()
+                self._watched = job.watched
                 self._outcome.remarks += job.runner.remarks

@@ -13,15 +13,20 @@ from instep.gates import full_runs, histories
 from instep.launch import pairs, preflight
 from instep.launch.engines.survey import Software
 from instep.launch.training import Runner
+from instep.records.looks import Orders
 from instep.records.plan import Plan
+from instep.records.results import CheckResult
 from instep.records.setups import Training
+from instep.render import watch
 from instep.suite.cases import Case
+from instep.watching.watcher import Watcher
 
 
 class CaseJob:
     def __init__(self, run: Run, case: Case, progress: Callable[[str], None] = lambda _: None) -> None:
         """Returns once the devices are held. Leaving its `with` block gives them back."""
         self.case, self.concealer = case, case.concealer
+        self.watched: CheckResult | None = None  # if the watch of the candidate's full run has found anything
         self._held = ExitStack()
         allocation = self._held.enter_context(
             run.engine(progress).provision(
@@ -67,10 +72,14 @@ class CaseJob:
         return lines
 
     def train_candidate(self) -> Training:
+        plan = Plan(is_followed=self.case.reference is not None, is_watched=self.case.candidate.ranks > 1)
         with self.concealer.errors():
-            return self.runner.train(
-                "candidate", self.case.candidate, Plan(is_followed=self.case.reference is not None)
-            )
+            training = self.runner.train("candidate", self.case.candidate, plan)
+        watcher = Watcher(Orders.within(training.files))
+        if watcher.poll(finally_=True):
+            found = watch.as_result(watcher, training.setup.title, self.case.allow)
+            self.watched = replace(self.concealer.record(found), case=self.case.name, seconds=0.0)
+        return training
 
     def train_reference(self, candidate: Training) -> Training:
         if self.case.reference is None:

@@ -146,7 +146,7 @@ class Run:
             remarks.append(f"Passed in attempt {outcome.attempt}, and was not trained again.")
         options = [f"--case={outcome.case}"]
         if outcome.case in self.suite.left_out:
-            options += [f"--check={check.check}" for check in outcome.checks]
+            options += [f"--check={check.check}" for check in outcome.checks if check.check != "watch"]
         return {
             "name": outcome.case,
             "verdict": outcome.verdict,

@@ -11,6 +11,13 @@ BREAKDOWNS = frozenset({"ranks-diverge", "keras-crash", "restart-breaks"})
 _COMPARED_NOTHING = NOTHING_TO_COMPARE | BREAKDOWNS
 
 
+def is_news(watched: CheckResult, checks: list[CheckResult]) -> bool:
+    """Whether the watch adds a fault. After a failed step check, it would only show that one's symptoms."""
+    told = {finding.cause for check in checks for finding in check.findings}
+    new = any(finding.severity == "fault" and finding.cause not in told for finding in watched.findings)
+    return new and not any(check.check == "steps" and check.verdict == Verdict.FAIL for check in checks)
+
+
 def explain_parity(checks: list[CheckResult]) -> None:
     """Curves that drift apart although every step agrees are what amplified rounding looks like."""
     by_name = {check.check: check for check in checks}

@@ -16,6 +16,7 @@ from instep.records.store import home
 COMMANDS = {
     "demo": "Watch the step check catch a planted fault.",
     "check": "Compare a script on several ranks with itself on one, step by step.",
+    "watch": "Run your real job, and report ranks that drift apart as it goes.",
     "bisect": "Find the commit that changed a training's maths.",
     "run": "Run a suite of cases as the Prefect flow `validate`.",
     "compare": "Judge one training history against another.",

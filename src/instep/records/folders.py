@@ -80,6 +80,10 @@ class TrainingFolder:
         return self.root / "work"
 
     @property
+    def looks(self) -> Path:
+        return self.work / "looks"
+
+    @property
     def reference_plan(self) -> Path:
         return self.work / "reference.json"
 

@@ -107,6 +107,7 @@ class Plan:
     trackers: bool = False  # let the script reach its experiment trackers
     is_reference: bool = False  # it waits for a `ReferencePlan`, which is made from the candidate's traces
     is_followed: bool = True  # by a reference, which wants its random draws
+    is_watched: bool = False  # as by `instep watch`
     spare_devices: int = 0  # shown to a reference whose script refuses to run with one
     count_argument: int | None = None  # the place of the rank count among the arguments that `spawn` passes on
     # Set by the checks of checkpoints.

@@ -23,6 +23,11 @@ def slurm_folder(job: str) -> Path:
     return home() / "slurm" / job
 
 
+def looks_folder() -> Path:
+    """Where the ranks of watched jobs, on whichever node, leave their looks."""
+    return home() / "looks"
+
+
 def folder_name(name: str) -> str:
     """A safe file name that no other name shares."""
     safe = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:60]

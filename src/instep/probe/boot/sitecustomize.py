@@ -1,5 +1,6 @@
 """Starts the probe in every Python process of a training, under whichever interpreter it runs."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -12,9 +13,15 @@ def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
         spec.loader.exec_module(module)
 
 
+def _start(here: str, module: str) -> None:
+    # By its path, so that nothing else of instep's environment becomes importable.
+    package = os.path.dirname(os.path.dirname(here))
+    _run(importlib.util.spec_from_file_location("instep", os.path.join(package, "__init__.py")))
+    importlib.import_module(module).start()
+
+
 def _boot() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
-    package = os.path.dirname(os.path.dirname(here))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     if os.environ.get("INSTEP_PLAN"):
         if sys.version_info < (3, 10):  # noqa: UP036
@@ -22,13 +29,14 @@ def _boot() -> None:
             sys.stderr.write(f"instep needs Python 3.10 or later to train, and {sys.executable} is {version}.\n")
             os._exit(70)
         try:
-            # By its path, so that nothing else of instep's environment becomes importable.
-            _run(importlib.util.spec_from_file_location("instep", os.path.join(package, "__init__.py")))
-            importlib.import_module("instep.probe.start").start()
+            _start(here, "instep.probe.start")
         except Exception as error:
             # Python would carry on without the probe, and the script could then overwrite the user's files.
             sys.stderr.write(f"instep's probe could not start under Python {sys.version.split()[0]}: {error!r}\n")
             os._exit(70)
+    elif os.environ.get("INSTEP_WATCH"):
+        with contextlib.suppress(Exception):  # the watch then says that it saw nothing
+            _start(here, "instep.probe.watch")
     _run(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # the one that this file hides
 
 

@@ -60,7 +60,7 @@ class Models:
 
     def describe(self, module: nn.Module) -> tuple[str, dict[str, torch.Tensor]]:
         """What the script calls a model, and its weights by name. It isn't adopted for that."""
-        walked = list(_walk(module, "", set()))
+        walked = list(walk(module, "", set()))
         held = {path + key: t for path, inner in walked for key, t in inner._parameters.items() if t is not None}
         label = _label(walked, set())
         return label[:-1], {self.name_of(tensor) or label + name: tensor for name, tensor in held.items()}
@@ -108,7 +108,7 @@ class Models:
         return {id(child): module for module in list(self._modules.values()) for child in _children(module).values()}
 
     def _name(self, root: nn.Module) -> None:
-        walked = list(_walk(root, "", set()))
+        walked = list(walk(root, "", set()))
         own: dict[int, tuple[torch.Tensor, str]] = {}
         aliases = []
         for path, module in walked:
@@ -192,14 +192,14 @@ def _root(module: nn.Module, parents: dict[int, nn.Module]) -> nn.Module:
     return module
 
 
-def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+def walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
     if id(module) not in seen:
         seen.add(id(module))
         yield path, module
         is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
         is_wrapper = is_wrapper or is_engine(module)
         for name, child in _children(module).items():
-            yield from _walk(child, path if is_wrapper or name in WRAPPED_AS else f"{path}{name}.", seen)
+            yield from walk(child, path if is_wrapper or name in WRAPPED_AS else f"{path}{name}.", seen)
 
 
 def _shape(tensor: torch.Tensor) -> list[int]:

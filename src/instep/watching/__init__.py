@@ -1,0 +1,1 @@
+"""Judges a running job by its ranks' looks."""
