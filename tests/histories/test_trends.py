@@ -10,7 +10,7 @@ from instep.runs.changes import level_changes
 from instep.runs.measured import Measured
 from instep.runs.owners import Owner
 from instep.runs.past import runs_of
-from instep.runs.trends import trend_checks
+from instep.runs.trends import Night, Trend, as_checks, trend_checks
 
 
 @pytest.mark.parametrize(
@@ -79,3 +79,10 @@ def test_the_artifact_marks_the_change(nights):
 @pytest.mark.parametrize("arguments", [["nightly", "--case", "nope"], ["nightly", "--last", "0"], ["absent"]])
 def test_wrong_usage(nights, arguments):
     assert main(["trend", *arguments]) == 2
+
+
+def test_memory_is_shown_in_mebibytes():
+    nights = [Night(str(number)) for number in range(20)]
+    [check] = as_checks([Trend("a", "peak memory", nights, [2**30] * 10 + [2**31] * 10)])
+    assert check.findings[0].message.startswith("peak memory (MiB) went from 1024 to 2048")
+    assert (check.curves[0].metric, check.curves[0].values[0]) == ("peak memory (MiB)", 1024)

@@ -35,6 +35,7 @@ TRAINING = {
     "bisect --good HEAD --json {} train.py": "result",
     "bisect --good HEAD --junit {} train.py": "junit",
     "bisect --good HEAD --html {} train.py": "report",
+    "watch --json {} -- true": "result",
     "run suite.yaml --json {}": "result",
     "run suite.yaml --junit {}": "junit",
     "run suite.yaml --html {}": "report",

@@ -22,8 +22,7 @@ from instep.runs.stored_files import read_result
 
 LEAST_CHANGE = 0.05  # of a speed or a size
 LEAST_RESULT_CHANGE = 0.005  # of a loss or an accuracy, which repeat far more closely
-_SPEEDS = {"throughput": "throughput", "inference": "inference throughput", "memory": "peak memory (MiB)"}
-_UNITS = {"memory": 2**20}
+_SPEEDS = {"throughput": "throughput", "inference": "inference throughput", "memory": "peak memory"}
 
 
 @dataclass(slots=True)
@@ -43,6 +42,11 @@ class Trend:
     nights: list[Night] = field(default_factory=list)
     values: list[float] = field(default_factory=list)  # NaN where the run's was not finite
 
+    @property
+    def shown(self) -> tuple[str, float]:
+        """Its title, and the unit in that."""
+        return (f"{self.metric} (MiB)", 2**20) if self.metric == _SPEEDS["memory"] else (self.metric, 1)
+
     def changes(self, least: float | None = None) -> list[Change]:
         usual = LEAST_CHANGE if measures_machine(self.metric) else LEAST_RESULT_CHANGE
         return level_changes(np.array(self.values), usual if least is None else least)
@@ -55,9 +59,7 @@ def load_trends(suite: Owner, last: int | None = None, *, strict: bool = False) 
     for run, (commit, cases) in reversed(list(islice(runs, last))):
         for measured in cases:
             night = Night(run.id, commit, measured.hardware, measured.versions)
-            speeds = {
-                name: value / _UNITS.get(key, 1) for key, name in _SPEEDS.items() if (value := measured.speed.get(key))
-            }
+            speeds = {name: value for key, name in _SPEEDS.items() if (value := measured.speed.get(key))}
             own = trends[measured.case]
             for metric, value in (measured.finals | speeds).items():
                 trend = own.get(metric) or own.setdefault(metric, Trend(measured.case, metric))
@@ -115,13 +117,14 @@ def _case_result(case: str, trends: list[Trend], least: float | None) -> CheckRe
         marks = {
             change.place: trend.nights[change.place].commit[:7] or trend.nights[change.place].run for change in changes
         }
-        curves.append(Curve(trend.metric, "each run", list(range(len(trend.values))), trend.values, "run", marks))
+        title, unit = trend.shown
+        values = [value / unit for value in trend.values]
+        curves.append(Curve(title, "each run", list(range(len(values))), values, "run", marks))
     runs = max(len(trend.values) for trend in trends)
     summary = f"{counted(len(findings), 'change')} of level in {counted(runs, 'run')}."
     if runs < 2 * SETTLED:
         summary = f"{counted(runs, 'run')} so far; it takes {2 * SETTLED} to tell a change of level."
-    changed = {finding.metric for finding in findings}
-    curves.sort(key=lambda curve: curve.metric not in changed)
+    curves.sort(key=lambda curve: not curve.marks)
     return CheckResult(
         case=case, check="trend", verdict=Verdict.PASS, summary=summary, findings=findings, curves=curves
     )
@@ -130,8 +133,9 @@ def _case_result(case: str, trends: list[Trend], least: float | None) -> CheckRe
 def _finding(trend: Trend, change: Change) -> Finding:
     night, way = trend.nights[change.place], better_way(trend.metric)
     judged = f", {'better' if (change.size > 0) == (way == 'higher') else 'worse'}" if way else ""
+    title, unit = trend.shown
     message = (
-        f"{trend.metric} went from {short(change.before)} to {short(change.after)} "
+        f"{title} went from {short(change.before / unit)} to {short(change.after / unit)} "
         f"({percent(change.size, '+')}{judged}) in run {night.run}."
     )
     differences = "; ".join(_differences(trend.nights[change.place - 1], night))
