@@ -21,9 +21,14 @@ if "sharded" in options:
     from torch.distributed.fsdp import fully_shard
 
     model = fully_shard(net, mesh=dist.init_device_mesh("cpu", (world,)))
+elif "flat" in options:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=True)
 else:
     model = net if "by-hand" in options else nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters())
+scaler = torch.amp.GradScaler("cpu", backoff_factor=0.2, enabled="scaled" in options)
 if fault == "ours":
     sys.modules["instep.probe.torch.watch.looker"].summaries = None
 sampler = None if fault == "no-sampler" else DistributedSampler(data)
@@ -39,15 +44,17 @@ for epoch in range(6):
     for x, y in loader:
         optimizer.zero_grad()
         output = (net if is_late and fault == "bypass" else model)(x)
-        (nn.functional.mse_loss(output, y) * (float("nan") if is_late and fault == "nan" else 1)).backward()
+        loss = nn.functional.mse_loss(output, y) * (float("nan") if is_late and fault == "nan" else 1)
+        scaler.scale(loss).backward()
         for name, weight in net.named_parameters() if "by-hand" in options else ():
             if not (is_late and fault == "skip" and name == "0.bias"):
                 dist.all_reduce(weight.grad)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         step += 1
 while "waits" in options and not Path("go-on").exists():
     time.sleep(0.1)
-if "sharded" not in options:
+if not {"sharded", "flat"} & set(options):
     torch.save([net.state_dict(), optimizer.state_dict(), torch.rand(1), step], f"rank-{rank}.pt")
 Path("log.csv").write_text("epoch,val_accuracy\n0,1\n")
 dist.barrier()

@@ -7,10 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
-from suite_kit import validate_only_case, write_suite
+from suite_kit import until, validate_only_case, write_suite
 
 from instep.cli import main
 from instep.suite.load import load_suite
@@ -75,6 +77,9 @@ def test_a_fault_is_told_while_the_job_runs_on_and_signals_reach_the_job():
             for case in [
                 ("none sharded", "pass", []),
                 ("bypass", "fail", [("gradients-not-synced", 35)]),
+                ("rate flat", "fail", [("schedule-differs", 30)]),
+                ("nan scaled", "fail", [("not-finite", 50)]),
+                ("none scaled", "pass", []),
                 ("nan", "fail", [("not-finite", 35)]),
                 ("seeds", "fail", [("shards-overlap", 30)]),
                 ("no-sampler", "fail", [("not-sharded", 1)]),
@@ -92,7 +97,7 @@ def test_under_torchrun(args, verdict, found):
 @pytest.mark.exhaustive
 def test_nodes_that_share_no_folder_are_not_passed(tmp_path):
     assert statuses(start_ranks("none", homes=tmp_path / "elsewhere")) == [3, 0]
-    assert "No look has come from rank 1" in Path("result.json").read_text()
+    assert "The looks of rank 1 never came" in Path("result.json").read_text()
 
 
 @pytest.mark.slow
@@ -103,6 +108,20 @@ def test_a_suites_full_run_is_watched(tmp_path):
     accuracy, watch = validate_only_case(load_suite(suite)).checks
     assert (accuracy.verdict, watch.check, watch.verdict) == ("pass", "watch", "fail")
     assert [(finding.cause, finding.step) for finding in watch.findings] == [("gradients-not-synced", 32)]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_the_job_once(send):
+    counts = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: print('got')); print('up'); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*WATCH, sys.executable, "-uc", counts], start_new_session=True, **pipes) as watch:
+        assert watch.stdout.readline() == "up\n"
+        until(lambda: len(psutil.Process(watch.pid).children()) == 2)
+        time.sleep(0.3)
+        send(watch.pid, signal.SIGUSR1)
+        assert watch.stdout.readline() == "got\n"
+        time.sleep(1)
+        assert "got" not in watch.communicate("\n")[0]
 
 
 def test_a_job_that_trains_nothing_is_no_pass_and_a_missing_program_is_refused(capfd):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 
 import pytest
 
@@ -16,7 +17,7 @@ LATE = 4
 def look(step, rank, *, value=0.0, gradient=1.0, copies=1, world=3, **fields):
     seen = Seen((1.0 + step, value, 0.0), None if gradient is None else (abs(gradient), gradient, 0.0), copies)
     usual = {"rates": [0.1], "tensors": {"w": seen}, "replicas": copies, "batch": rank, "loss": 1.0, "series": "a"}
-    return Look(step=step, rank=rank, world=world, time=0.0, **usual | fields)
+    return Look(step=step, rank=rank, world=world, time=time.time(), **usual | fields)
 
 
 @pytest.fixture
@@ -47,10 +48,11 @@ def late(on_rank_2, always=None):
         (late({"value": 1e-3, "gradient": 2.0}, {"copies": 0}), ("gradients-not-synced", LATE, [2])),
         (late({"value": 1e-3, "rates": [0.2]}), ("schedule-differs", LATE, [2])),
         (late({"tensors": {"w": Seen((math.nan,) * 3, None, 1)}}), ("not-finite", LATE, [2])),
+        (lambda *_: {"tensors": {"w": Seen((math.nan,) * 3, None, 1)}, "loss": math.nan}, ("not-finite", 0, [0, 1, 2])),
         (late({"batch": 0}), ("not-sharded", LATE + 1, [0, 2])),
         (lambda step, rank: {"value": rank}, ("ranks-start-apart", 0, [0, 1, 2])),
-        (lambda step, rank: {"shuffles": [Shuffle(9, rank, int(rank == 1))]}, ("shards-overlap", 0, [1])),
-        (lambda step, rank: {"shuffles": [Shuffle(9, rank % 2, 0)]}, ("not-sharded", 0, [0, 2])),
+        (lambda step, rank: {"shuffles": [Shuffle(9, 0, rank, int(rank == 1))]}, ("shards-overlap", 0, [1])),
+        (lambda step, rank: {"shuffles": [Shuffle(9, 0, rank % 2, 0)]}, ("not-sharded", 0, [0, 2])),
     ],
 )
 def test_a_fault_is_named_once_at_its_first_look(watcher, change, found):
@@ -61,6 +63,7 @@ def test_a_fault_is_named_once_at_its_first_look(watcher, change, found):
 @pytest.mark.parametrize(
     ("change", "verdict"),
     [
+        pytest.param(lambda _, rank: {"shuffles": [Shuffle(9, rank, rank, rank)]}, "pass", id="passes begin apart"),
         pytest.param(late({"value": 1e-7}), "pass", id="rounding"),
         pytest.param(lambda step, rank: {"gradient": 1.0 + rank}, "pass", id="the optimizer reduces"),
         pytest.param(lambda step, rank: {"batch": 0, "loss": rank}, "pass", id="one prompt, other completions"),
@@ -83,6 +86,21 @@ def test_a_step_waits_for_its_ranks_but_not_for_ever(watcher, monkeypatch):
     monkeypatch.setattr(watching, "PATIENCE_SECONDS", -1)
     assert [fault.kind for fault in watcher.poll()] == ["start-apart"]
     assert watcher.unseen_ranks == [2] and not list(folder.iterdir())
+
+
+def test_another_node_that_falls_silent_is_no_pass(watcher):
+    for step, rank in [(0, 0), (0, 1), (1, 0), (2, 0)]:
+        look(step, rank, world=2).write(watcher.orders.looks_of("job"))
+    watcher.poll(finally_=True)
+    assert (watcher.unseen_ranks, as_result(watcher, "train.py").verdict) == ([1], "inconclusive")
+
+
+def test_a_restarted_job_is_not_held_against_its_first_start(watcher):
+    for value, ranks in [(0.0, [0]), (1.0, [1, 0])]:  # rank 1 has died before its second look
+        for step, rank in [(0, 0), (0, 1), *((1, rank) for rank in ranks)]:
+            look(step, rank, value=value, world=2).write(watcher.orders.looks_of("job"))
+            assert not watcher.poll()
+    assert as_result(watcher, "train.py").verdict == "pass"
 
 
 def test_an_earlier_jobs_looks_are_not_held_against_this_ones(watcher):

@@ -61,9 +61,11 @@ def run(options: argparse.Namespace) -> int:
             look()
         look(finally_=True)
         watcher.close()
-    if (ranks := watcher.ranks_of_anothers_job) and not watcher.orders.reasons_to_give_up():
+    if ranks := watcher.ranks_of_anothers_job:
+        for reason in (reasons := watcher.orders.reasons_to_give_up()):
+            _say(concealer.text(f"The watch broke off: {reason}"))
         _say(f"The verdict on {words.rank_list(ranks)} comes from the watch of rank 0.")
-        return Verdict.ERROR.exit_code if status else 0
+        return Verdict.ERROR.exit_code if status else Verdict.INCONCLUSIVE.exit_code * bool(reasons)
     check = words.as_result(watcher, name.name, options.allow, status)
     check.case, check.seconds = name.stem, time.monotonic() - began
     about = {"run": folder.id, "folder": str(folder.root), "job_status": status}

@@ -28,6 +28,7 @@ class Shuffle(NamedTuple):
     """The latest pass of a DistributedSampler that has a share for every rank."""
 
     samples: int
+    number: int  # ranks that pack their samples begin a pass at different steps
     share: int
     seed: int | None  # with the epoch added; None if it doesn't shuffle
 
@@ -39,13 +40,14 @@ class Look:
     rank: int
     world: int
     time: float
-    rates: list[float]
-    tensors: dict[str, Seen]
+    rates: list[float] = field(default_factory=list)
+    tensors: dict[str, Seen] = field(default_factory=dict)
     replicas: int = 0  # the same on ranks that a data-parallel wrapper joins; 0 without one
     batch: int | None = None  # a fingerprint of what a loader delivered last
     loss: float | None = None
     shuffles: list[Shuffle] = field(default_factory=list)
     parts_by_design: str = ""  # what lets copies differ between averagings
+    skips_every_step: bool = False  # the loss scaler does, so no optimizer is left to look at
 
     def write(self, folder: Path) -> None:
         write_whole(folder / f"{os.urandom(8).hex()}.json", json.dumps(vars(self), separators=(",", ":")))

@@ -9,6 +9,7 @@ from instep.watching.watcher import Watcher
 
 _CAUSES: dict[Kind, tuple[str, Stage, str]] = {
     "not-finite": ("not-finite", "update", "Go back to an earlier checkpoint, and look for a count that is zero."),
+    "skipping": ("not-finite", "gradient", "The job no longer learns. Look for NaN in the forward pass."),
     "start-apart": ("ranks-start-apart", "init", "Use one seed, or broadcast the weights after their last change."),
     "gradients": (
         "gradients-not-synced",
@@ -57,6 +58,8 @@ def _headline(fault: Fault) -> str:
     match fault.kind:
         case "not-finite":
             return f"The weights hold NaN or infinity, in {tensors} on {ranks}."
+        case "skipping":
+            return f"The gradients are never finite on {ranks}, so the loss scaler skips every step."
         case "start-apart":
             return f"The copies of {tensors} begin with other values on {ranks}."
         case "gradients":
@@ -112,9 +115,10 @@ def _doubts(watcher: Watcher, all_series: list[Series]) -> list[Finding]:
     ]
     if unseen := watcher.unseen_ranks:
         hint = "Start every node's command through instep watch, with one INSTEP_HOME on a shared file system."
-        doubts.append(("unsupported", f"No look has come from {rank_list(unseen)}.", hint))
+        doubts.append(("unsupported", f"The looks of {rank_list(unseen)} never came, or stopped.", hint))
     if not (doubts or all_series):
-        hint = "It sees torch's optimizers and DeepSpeed, unless their step is compiled or runs in a container."
+        hint = "It sees torch's optimizers and DeepSpeed, unless their step is compiled. "
+        hint += "The command must keep what PYTHONPATH holds, and start no container."
         doubts.append(("nothing-learned", "The watch saw no step of an optimizer.", hint))
     if not (doubts or any(each.copied or "rates" in each.compared for each in all_series)):
         by_design = next((each.parts_by_design for each in all_series if each.parts_by_design), "")
@@ -133,7 +137,8 @@ def _unchecked(all_series: list[Series]) -> list[str]:
     compared = set().union(*(each.compared for each in all_series))
     topics = ["what all ranks get wrong alike"]
     topics += [f"drift of {counted(len(alone), 'tensor')} of which no two ranks have a copy"] * bool(alone)
+    topics += {f"drift and rates under {each.parts_by_design}" for each in all_series if each.parts_by_design}
     topics += ["rates"] * ("rates" not in compared)
     if "shuffles" not in compared:
         topics.append("samples that overlap in part" if "batches" in compared else "samples")
-    return [*topics, "buffers"]
+    return [*topics, "buffers", "steps after the last look"]

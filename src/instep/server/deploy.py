@@ -12,12 +12,14 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
+from filelock import FileLock
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
 from prefect.utilities.processutils import command_to_string
 from prefect.workers.process import ProcessWorker
 from ruamel.yaml import YAML
@@ -43,7 +45,8 @@ class Registered:
 
 def register(suites: Sequence[Suite], pool: str, *, is_alone: bool) -> list[Registered]:
     """`is_alone` says that no other `instep up` uses the server's database."""
-    with get_client(sync_client=True) as client:
+    # Or two that start together would both take the plain names.
+    with FileLock(get_current_settings().home / "instep-register.lock"), get_client(sync_client=True) as client:
         _ensure_pool(client, pool)
         flow, taken = client.create_flow(validate), _suites_there(client)
         allotted = allot(suites, taken, is_alone=is_alone)

@@ -3,8 +3,8 @@
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from instep.errors import InputError
@@ -12,6 +12,7 @@ from instep.probe import boot
 from instep.records.looks import WATCH_VARIABLE, Orders
 
 POLL_SECONDS = 1.0
+_WITNESS_SECONDS = 0.5
 # Schedulers send these so that a job saves a checkpoint.
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -28,22 +29,41 @@ def run_job(command: Sequence[str], orders: Orders, meanwhile: Callable[[], None
             "`instep watch -- torchrun --nproc-per-node 2 train.py`."
         ) from None
 
-    def pass_on(number: int, _: object) -> None:
-        if not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_the_foreground()):  # the job has had that key too
-            job.send_signal(number)
-
-    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
-    try:
+    with _passing_signals_to(job):
         while True:
             with suppress(subprocess.TimeoutExpired):
                 return job.wait(POLL_SECONDS)
             meanwhile()
+
+
+@contextmanager
+def _passing_signals_to(job: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Only those that the job has not had too, as it has where a terminal or Slurm signals the whole group.
+
+    An idle child tells which is which: it ends on any of them.
+    """
+    witness = _start_witness()
+
+    def pass_on(number: int, _: object) -> None:
+        nonlocal witness
+        try:
+            witness.wait(_WITNESS_SECONDS)
+        except subprocess.TimeoutExpired:
+            job.send_signal(number)
+        else:
+            with suppress(OSError):
+                witness = _start_witness()
+
+    heeded = (number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN)
+    before = {number: signal.signal(number, pass_on) for number in heeded}
+    try:
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        with witness:
+            witness.kill()
 
 
-def _is_in_the_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+def _start_witness() -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(["/bin/sh", "-c", "trap exit QUIT; read -r _"], stdin=subprocess.PIPE)

@@ -15,7 +15,15 @@ LOOKS_TO_PROVE_ONE_BATCH = 2
 Ranks = tuple[int, ...]
 _Item = TypeVar("_Item")
 Kind = Literal[
-    "not-finite", "start-apart", "gradients", "weights", "rates", "same-batches", "same-share", "other-seeds"
+    "not-finite",
+    "skipping",
+    "start-apart",
+    "gradients",
+    "weights",
+    "rates",
+    "same-batches",
+    "same-share",
+    "other-seeds",
 ]
 
 
@@ -34,7 +42,7 @@ class Series:
     """One optimizer, from look to look."""
 
     steps: list[int] = field(default_factory=list)
-    ranks: set[int] = field(default_factory=set)
+    last_steps: dict[int, int] = field(default_factory=dict)  # by rank
     names: set[str] = field(default_factory=set)
     copied: set[str] = field(default_factory=set)  # of which copies were compared
     compared: set[str] = field(default_factory=set)  # of "rates", "batches" and "shuffles"
@@ -45,10 +53,19 @@ class Series:
     _never_finite: set[str] = field(default_factory=set)
     _has_parted: bool = False
 
+    @property
+    def ranks(self) -> set[int]:
+        return set(self.last_steps)
+
+    @property
+    def fallen_silent(self) -> set[int]:
+        """Missing from the last look alone means little: the job may have been ended during it."""
+        return {rank for rank, step in self.last_steps.items() if step < min(self.steps[-2:])}
+
     def judge(self, looks: Sequence[Look]) -> list[Fault]:
         """Takes the ranks' looks at one step."""
         looks = sorted(looks, key=lambda look: look.rank)
-        self.parts_by_design = next((look.parts_by_design for look in looks if look.parts_by_design), "")
+        self.parts_by_design = max(self.parts_by_design, *(look.parts_by_design for look in looks))
         copies = self._copies(looks)
         faults = list(self._not_finite(looks))
         self._has_parted |= bool(faults)
@@ -58,7 +75,7 @@ class Series:
             faults += [*rates, *self._drift(looks, copies)]
         shuffles, batches = list(self._shuffles(looks)), list(self._batches(looks))
         self.steps += [looks[0].step] * (looks[0].step not in self.steps[-8:])
-        self.ranks |= {look.rank for look in looks}
+        self.last_steps |= {look.rank: look.step for look in looks}
         self.names |= {name for look in looks for name in look.tensors}
         return faults + (shuffles or batches)
 
@@ -90,6 +107,8 @@ class Series:
         return found
 
     def _not_finite(self, looks: Sequence[Look]) -> Iterator[Fault]:
+        if skipping := [look.rank for look in looks if look.skips_every_step]:
+            yield self._fault("skipping", looks[0].step, skipping)
         broken = [
             (look.rank, name, seen)
             for look in looks
@@ -97,11 +116,12 @@ class Series:
             if not math.isfinite(seen.values[0])
         ]
         # A mask of infinities, or memory that nothing uses.
-        self._never_finite |= {
-            name
-            for _, name, seen in broken
-            if name not in self.names and not (seen.gradient and math.isnan(seen.gradient[0]))
-        }
+        if not any(look.loss is not None and math.isnan(look.loss) for look in looks):
+            self._never_finite |= {
+                name
+                for _, name, seen in broken
+                if name not in self.names and not (seen.gradient and math.isnan(seen.gradient[0]))
+            }
         if broken := [each for each in broken if each[1] not in self._never_finite]:
             names = dict.fromkeys(name for _, name, _ in broken)
             yield self._fault("not-finite", looks[0].step, {rank for rank, _, _ in broken}, names)
@@ -150,7 +170,7 @@ class Series:
 
     def _shuffles(self, looks: Sequence[Look]) -> Iterator[Fault]:
         passes = [(look.rank, shuffle) for look in looks for shuffle in look.shuffles]
-        for group in _groups(passes, lambda each: each[1].samples):
+        for group in _groups(passes, lambda each: (each[1].samples, each[1].number)):
             self.compared.add("shuffles")
             seeds = {rank: shuffle.seed for rank, shuffle in group if shuffle.seed is not None}
             if len(set(seeds.values())) > 1:

@@ -1,10 +1,10 @@
 """Gathers the looks that a job's ranks leave, and hands those of one step to the rules together."""
 
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from instep.records.looks import Look, Orders
 from instep.watching.rules import Fault, Series
@@ -19,6 +19,12 @@ class _Gathering:
     looks: list[Look] = field(default_factory=list)
 
 
+class _Key(NamedTuple):
+    job: str
+    optimizer: str
+    start: int  # a job may be restarted, or train one model after another
+
+
 class Watcher:
     """It judges the jobs whose rank 0 it has started, and removes each look that it reads, lest a disk fill up."""
 
@@ -26,9 +32,10 @@ class Watcher:
         """Looks whose files are older than `began` are an earlier job's."""
         self.orders = orders
         self.faults: list[Fault] = []  # the first of each kind
-        self.series: dict[tuple[str, str], Series] = defaultdict(Series)  # by job and optimizer
-        self.worlds: dict[str, int] = {}
-        self._waiting: dict[tuple[int, str, str], _Gathering] = {}
+        self.series: dict[_Key, Series] = defaultdict(Series)
+        self._worlds: dict[str, int] = {}
+        self._starts: Counter[tuple[str, str, int]] = Counter()  # by job, optimizer and rank
+        self._waiting: dict[tuple[_Key, int], _Gathering] = {}  # by step
         self._began = began
 
     @property
@@ -39,16 +46,16 @@ class Watcher:
 
     @property
     def unseen_ranks(self) -> list[int]:
-        """Of other nodes. One of its own may simply not train."""
+        """Of other nodes: their looks never came, or stopped. One of its own may simply not train."""
         seen = self.orders.announced()
-        for (job, _), series in self.series.items():
-            seen[job] |= series.ranks
-        return sorted({rank for job, world in self.worlds.items() for rank in set(range(world)) - seen[job]})
+        for key, series in self.series.items():
+            seen[key.job] |= series.ranks - series.fallen_silent
+        return sorted({rank for job, world in self._worlds.items() for rank in set(range(world)) - seen[job]})
 
     @property
     def awaits_other_nodes(self) -> bool:
         own = self.orders.announced()
-        return any(len(own[job]) < self.worlds[job] for _, job, _ in self._waiting)
+        return any(len(own[key.job]) < self._worlds[key.job] for key, _ in self._waiting)
 
     def poll(self, *, finally_: bool = False) -> list[Fault]:
         """Returns the faults that are new."""
@@ -56,43 +63,36 @@ class Watcher:
             self._read(job) if 0 in ranks else self._drop_unread(job)
         known = len(self.faults)
         held_up = set()
-        for step, job, name in sorted(self._waiting):
-            gathering, series = self._waiting[step, job, name], self.series[job, name]
-            is_whole = len({look.rank for look in gathering.looks}) >= (len(series.ranks) or self.worlds[job])
+        for key, step in sorted(self._waiting):
+            gathering, series = self._waiting[key, step], self.series[key]
+            is_whole = len(gathering.looks) >= (len(series.ranks) or self._worlds[key.job])
             is_late = finally_ or time.monotonic() - gathering.began > PATIENCE_SECONDS
-            if (job, name) in held_up or not (is_whole or is_late):
-                held_up.add((job, name))
+            if key in held_up or not (is_whole or is_late):
+                held_up.add(key)
                 continue
-            del self._waiting[step, job, name]
-            for fault in (fault for looks in _by_training(gathering.looks) for fault in series.judge(looks)):
+            for fault in series.judge(self._waiting.pop((key, step)).looks):
                 self.faults += [fault] * all(fault.kind != other.kind for other in self.faults)
         return self.faults[known:]
 
     def close(self) -> None:
-        for job in self.worlds:
+        for job in self._worlds:
             with suppress(OSError):  # the next job of that name may have begun
                 self.orders.looks_of(job).rmdir()
 
     def _read(self, job: str) -> None:
+        looks = []
         for path in self.orders.looks_of(job).glob("[!.]*.json"):
             if path.stat().st_mtime >= self._began and (look := Look.read(path)):
-                self.worlds[job] = look.world
-                self._waiting.setdefault((look.step, job, look.series), _Gathering(time.monotonic())).looks.append(look)
+                looks.append(look)
             path.unlink(missing_ok=True)
+        for look in sorted(looks, key=lambda look: look.time):
+            self._worlds[job] = look.world
+            self._starts[job, look.series, look.rank] += look.step == 0
+            key = _Key(job, look.series, self._starts[job, look.series, look.rank])
+            self._waiting.setdefault((key, look.step), _Gathering(time.monotonic())).looks.append(look)
 
     def _drop_unread(self, job: str) -> None:
         for path in self.orders.looks_of(job).glob("[!.]*.json"):
             with suppress(OSError):  # it has just been read
                 if time.time() - path.stat().st_mtime > UNREAD_SECONDS:
                     path.unlink()
-
-
-def _by_training(looks: list[Look]) -> Iterator[list[Look]]:
-    """A command may run one training after another, which must not be held against each other."""
-    by_rank: dict[int, list[Look]] = defaultdict(list)
-    for look in sorted(looks, key=lambda look: look.time):
-        by_rank[look.rank].append(look)
-    if len(counts := set(map(len, by_rank.values()))) > 1:
-        return
-    for place in range(counts.pop()):
-        yield [own[place] for own in by_rank.values()]

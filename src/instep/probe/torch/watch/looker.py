@@ -25,7 +25,8 @@ from instep.probe.torch.watch.wrappers import Held, Wrappers
 from instep.probe.watch import Fuse
 from instep.records.looks import Look, Orders, Seen, Shuffle, Summary
 
-_NAMES_A_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+_NAMES_A_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
+_LEAST_LOSS_SCALE = 2**-24  # a scale below that has shrunk for a NaN, and for no overflow
 _LET_COPIES_PART = {
     "torch.distributed.algorithms.model_averaging.averagers": "ModelAverager",
     "torch.distributed.algorithms.join": "Join",
@@ -52,6 +53,7 @@ class Looker:
         self._loss: Any = None
         self._shuffles: dict[int, Shuffle] = {}
         self._parts_by_design = ""
+        self._scaler_updates = 0
         self._engine_begins, self._engine_ends = fuse.guarding(self._begin), fuse.guarding(self._end)
         register_optimizer_step_pre_hook(self._outside_compilers(self._before_step))
         register_optimizer_step_post_hook(self._outside_compilers(self._after_step))
@@ -60,6 +62,7 @@ class Looker:
         self._after(torch.autograd, "backward", self._note_loss)
         self._after(data.dataloader._BaseDataLoaderIter, "__next__", self._note_batch)
         self._after(data.DistributedSampler, "__iter__", self._note_shuffle)
+        self._after(torch.amp.GradScaler, "step", self._note_loss_scale)
         self._after(dist, "init_process_group", lambda *_: self._announce())
         for module, name in _LET_COPIES_PART.items():
             self._mind(module, name)
@@ -92,7 +95,9 @@ class Looker:
                 self._after(getattr(found, name), "__init__", note)
 
         def note(_: None, made: Any, *__: Any) -> None:
-            self._parts_by_design = name if getattr(made, "enabled", True) else self._parts_by_design
+            self._parts_by_design = (
+                name if getattr(made, "enabled", getattr(made, "_enable", True)) else self._parts_by_design
+            )
 
         when_imported(module, self._fuse.guarding(patch))
 
@@ -200,7 +205,15 @@ class Looker:
     def _note_shuffle(self, _: Any, sampler: Any) -> None:
         if dist.is_available() and dist.is_initialized() and sampler.num_replicas == dist.get_world_size():
             seed = int(sampler.seed + sampler.epoch) if sampler.shuffle else None
-            self._shuffles[sampler.total_size] = Shuffle(sampler.total_size, int(sampler.rank), seed)
+            number = last.number + 1 if (last := self._shuffles.get(sampler.total_size)) else 0
+            self._shuffles[sampler.total_size] = Shuffle(sampler.total_size, number, int(sampler.rank), seed)
+
+    def _note_loss_scale(self, _: Any, scaler: Any, *__: Any) -> None:
+        step, self._scaler_updates = self._scaler_updates, self._scaler_updates + 1
+        if self._orders.is_due(step) and not _is_capturing() and scaler.get_scale() < _LEAST_LOSS_SCALE:
+            job, rank, world = self._announce()
+            look = Look(series="scaler", step=step, rank=rank, world=world, time=time.time(), skips_every_step=True)
+            look.write(self._orders.looks_of(job))
 
 
 def _is_capturing() -> bool:

@@ -59,7 +59,8 @@ def _promises_of(module: Any) -> dict[int, tuple[int, int]]:
         shared = (tensor for tensor in module.parameters() if getattr(tensor, "allreduce", True))  # not the experts
         return {id(tensor): (0 if hasattr(tensor, "ds_tensor") else group, group) for tensor in shared}
     if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
-        return dict.fromkeys(map(id, module.params), (0, _mark_of(module.process_group)))
+        originals = [tensor for flat in module.params for tensor in getattr(flat, "_params", None) or ()]
+        return dict.fromkeys(map(id, [*module.params, *originals]), (0, _mark_of(module.process_group)))
     if hasattr(module, "_get_fsdp_state"):
         # Of a mesh with more axes, only its names could tell which are for data.
         meshes = {id(tensor): getattr(tensor, "device_mesh", None) for tensor in module.parameters()}
