@@ -107,7 +107,6 @@ def test_on_a_phone_verdicts_stay_on_the_screen_plots_stay_large_and_a_link_open
     (tmp_path / "report.html").write_text(as_html(result))
     with browser_page(("file:", "data:"), viewport={"width": 390, "height": 800}) as page:
         page.goto((tmp_path / "report.html").as_uri())
-        page.screenshot(path="/tmp/shot-phone.png", full_page=True)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         cells = page.locator(".verdicts").first.locator("td").all()
         assert len(cells) == 8 and all((box := cell.bounding_box())["x"] + box["width"] <= 390 for cell in cells)
