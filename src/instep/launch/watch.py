@@ -15,7 +15,8 @@ from instep.records.messages import Heartbeat, ProcessExit, RankEnd
 HANG_SECONDS = 12.0
 
 _PEER_IS_GONE = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error|tasks are unhealthy"
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error"
+    r"|tasks are unhealthy|heartbeat timeout"  # TensorFlow's
 )
 _COLLECTIVES_DIFFER = re.compile(r"gloo::EnforceNotMet|op\.preamble\.length|mismatch between collectives")
 _NCCL_GAVE_UP = "Watchdog caught collective operation timeout"

@@ -158,6 +158,8 @@ def loop():
     with strategy.scope():
         model, optimizer = build(), make_optimizer()
         accuracy = keras.metrics.SparseCategoricalAccuracy()
+        if keras.__version__.startswith("3.8."):  # it can't make the optimizer's variables within the step
+            optimizer.build(model.trainable_variables)
 
     def step(images, labels):
         with tf.GradientTape() as tape:

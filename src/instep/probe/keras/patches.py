@@ -26,6 +26,12 @@ def module(name: str) -> Any:
     return sys.modules[name]
 
 
+def trainer_class() -> Any:
+    """The one that has `compile`. Keras 3 has renamed it."""
+    trainers = module("keras.src.trainers.trainer")
+    return getattr(trainers, "BaseTrainer", None) or trainers.Trainer
+
+
 def called_by_user() -> bool:
     """Whether the script itself made the call that the probe is now handling."""
     for frame in frames.outwards(sys._getframe()):

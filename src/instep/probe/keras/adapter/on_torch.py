@@ -14,7 +14,7 @@ from instep.probe.keras.adapter.settings import accumulates, clips, describe
 from instep.probe.keras.adapter.variables import Variables
 from instep.probe.keras.backends import batched_tensors, with_arrays
 from instep.probe.keras.events import BatchRead, Clipping
-from instep.probe.keras.patches import module, wrap
+from instep.probe.keras.patches import module, trainer_class, wrap
 from instep.probe.keras.samples import Batch
 from instep.probe.session import Session
 
@@ -26,7 +26,7 @@ class OnTorch:
         self._model: Any = None  # that got the latest batch
         self._calls: Counter[str] = Counter()
         # Not on Model: `load_model` leaves a model uncompiled whose `compile` is not the trainer's.
-        wrap(module("keras.src.trainers.trainer").BaseTrainer, "compile", self._compile)
+        wrap(trainer_class(), "compile", self._compile)
         wrap(package.distribution.ModelParallel, "__init__", self._unsupported)
         for name in ("make_train_function", "make_test_function"):
             wrap(package.Model, name, self._watched)

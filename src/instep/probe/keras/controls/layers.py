@@ -7,7 +7,7 @@ from typing import Any
 from instep.probe.keras.adapter.layers import batchnorm_class
 from instep.probe.keras.adapter.replicas import Replicas
 from instep.probe.keras.events import StepEnded
-from instep.probe.keras.patches import call_back, local_replica, module, wrap
+from instep.probe.keras.patches import call_back, local_replica, module, trainer_class, wrap
 from instep.probe.session import Session
 from instep.records.facts import Applied
 
@@ -32,7 +32,7 @@ def turn_compiler_off(session: Session, package: Any) -> None:
 
     wrap(package.Model, "fit", fit)
     if package.backend.backend() == "torch":
-        trainer = module("keras.src.trainers.trainer").BaseTrainer  # `load_model` minds a `compile` of Model's own
+        trainer = trainer_class()  # `load_model` minds a `compile` of Model's own
         wrap(trainer, "compile", lambda original, *a, **k: original(*a, **{**k, "jit_compile": False}))
 
 

@@ -62,10 +62,10 @@ def join_batches(session: Session, fit: Fit) -> None:
     """Keras on torch deals whole batches to the ranks, so a reference joins as many as make up the candidate's step."""
 
     def take(original: Any, epochs: Any) -> Any:
-        begin, end, batches = original(epochs)
+        begin, *end, batches = original(epochs)  # older versions give no end
         plan = session.reference
         if not (plan.inputs and plan.inputs[0] and fit.is_training) or plan.own_batch == "always":
-            return begin, end, batches
+            return begin, *end, batches
         if not hasattr(epochs, "joined"):
             wanted, rows = sum(map(len, plan.inputs[0][0])), len(batched_tensors(batches[0])[0])
             epochs.joined = plan.ranks if wanted == rows * plan.ranks else 1
@@ -76,7 +76,7 @@ def join_batches(session: Session, fit: Fit) -> None:
                     batches += [next(epochs._current_iterator) for _ in range(epochs.steps_per_execution)]
                     epochs._steps_seen += epochs.steps_per_execution
                 else:
-                    batches += original(epochs)[2]
+                    batches += original(epochs)[-1]
             except StopIteration:
                 epochs._epoch_iterator = iter(())
                 break
@@ -84,6 +84,6 @@ def join_batches(session: Session, fit: Fit) -> None:
         groups = [batches[first : first + count] for first in range(0, len(batches), count)]
         batches = [join(lambda *parts: None if parts[0] is None else cat(parts), *group) for group in groups]
         begin = begin if epochs.steps_per_epoch else begin // count
-        return begin, begin + len(batches) - 1, batches
+        return begin, *[begin + len(batches) - 1] * len(end), batches
 
     wrap(module("keras.src.backend.torch.trainer").TorchEpochIterator, "__next__", take)
