@@ -26,8 +26,14 @@ elif "flat" in options:
 
     model = FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=True)
 else:
-    model = net if "by-hand" in options else nn.parallel.DistributedDataParallel(net)
+    model = net if {"by-hand", "zero"} & set(options) else nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters())
+if "zero" in options:
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would be compiled first
+    config = {"train_batch_size": 32, "zero_optimization": {"stage": int(options[-1])}}
+    model, *_ = deepspeed.initialize(model=net, optimizer=optimizer, config=config)
 scaler = torch.amp.GradScaler("cpu", backoff_factor=0.2, enabled="scaled" in options)
 if fault == "ours":
     sys.modules["instep.probe.torch.watch.looker"].summaries = None
@@ -42,6 +48,11 @@ for epoch in range(6):
     if is_late and fault == "rate" and rank:
         optimizer.param_groups[0]["lr"] = 5e-4
     for x, y in loader:
+        step += 1
+        if "zero" in options:
+            model.backward(nn.functional.mse_loss(model(x), y))
+            model.step()
+            continue
         optimizer.zero_grad()
         output = (net if is_late and fault == "bypass" else model)(x)
         loss = nn.functional.mse_loss(output, y) * (float("nan") if is_late and fault == "nan" else 1)
@@ -51,10 +62,9 @@ for epoch in range(6):
                 dist.all_reduce(weight.grad)
         scaler.step(optimizer)
         scaler.update()
-        step += 1
 while "waits" in options and not Path("go-on").exists():
     time.sleep(0.1)
-if not {"sharded", "flat"} & set(options):
+if not {"sharded", "flat", "zero"} & set(options):
     torch.save([net.state_dict(), optimizer.state_dict(), torch.rand(1), step], f"rank-{rank}.pt")
 Path("log.csv").write_text("epoch,val_accuracy\n0,1\n")
 dist.barrier()

@@ -77,6 +77,9 @@ def test_a_fault_is_told_while_the_job_runs_on_and_signals_reach_the_job():
             for case in [
                 ("none sharded", "pass", []),
                 ("bypass", "fail", [("gradients-not-synced", 35)]),
+                ("none zero 2", "pass", []),
+                ("none zero 3", "pass", []),
+                ("rate zero 3", "fail", [("schedule-differs", 30)]),
                 ("rate flat", "fail", [("schedule-differs", 30)]),
                 ("nan scaled", "fail", [("not-finite", 50)]),
                 ("none scaled", "pass", []),
