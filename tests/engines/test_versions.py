@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from corpus import cases
+from corpus import cases, parallel_cases
 from image_kit import oldest_python
 from packaging.requirements import Requirement
 
@@ -27,6 +27,7 @@ ON_THE_OLDEST = [
     "classifier.py --fault one-percent x2",
     "classifier.py --fault no-set-epoch x2",
     "spawned.py x2",
+    "parallel/odd_layouts.py x2",
 ]
 
 
@@ -75,6 +76,6 @@ def test_a_keras_that_is_too_old_is_refused_only_once_it_is_to_train(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ON_THE_OLDEST)
 def test_the_corpus_on_the_oldest_torch_and_python(name, tmp_path):
-    (case,) = (case for case in cases.CASES if case.id == name)
+    (case,) = (case for case in (*cases.CASES, *parallel_cases.CASES) if case.id == name)
     result = case.run(tmp_path, oldest_python())
     assert case.mistakes(result) == [], result["printed"]

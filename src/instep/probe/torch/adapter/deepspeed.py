@@ -43,7 +43,7 @@ class DeepSpeed:
         if (optimizer := engine.optimizer) is None or not hasattr(engine, "basic_optimizer"):
             return
         self._session.facts.engine = "DeepSpeed"
-        if hasattr(optimizer, "single_partition_of_fp32_groups") and not engine.zenflow:
+        if hasattr(optimizer, "single_partition_of_fp32_groups") and not getattr(engine, "zenflow", False):
             fragments = list(_of_stages_1_and_2(optimizer))
         elif hasattr(optimizer, "fp32_partitioned_groups_flat") and not optimizer.swap_optimizer:
             fragments = list(_of_stage_3(optimizer))
