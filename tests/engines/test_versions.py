@@ -79,3 +79,22 @@ def test_the_corpus_on_the_oldest_torch_and_python(name, tmp_path):
     (case,) = (case for case in (*cases.CASES, *parallel_cases.CASES) if case.id == name)
     result = case.run(tmp_path, oldest_python())
     assert case.mistakes(result) == [], result["printed"]
+
+
+AVERAGES = """
+import torch, torch.distributed as dist
+dist.init_process_group("nccl")
+value = torch.tensor([2.0 * dist.get_rank()])
+dist.all_reduce(value, dist.ReduceOp.AVG)
+print(value.item())
+dist.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_a_script_for_nccl_can_average_on_an_old_gloo(tmp_path):
+    (tmp_path / "train.py").write_text(AVERAGES)
+    with LocalEngine().provision(2, cpu=True) as allocation:
+        setup = Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=2, python=str(oldest_python()))
+        training = Runner(allocation, CaseFolder(tmp_path / "case")).train("candidate", setup)
+    assert "1.0" in training.files.log(0).read_text().splitlines()

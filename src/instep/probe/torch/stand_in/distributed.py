@@ -16,10 +16,12 @@ from instep.probe.torch.stand_in.devices import note, on_cpu, substitute, wrap
 from instep.records.facts import Applied
 
 _all_reduce = getattr(dist, "all_reduce", None)  # as it is before the probe counts the script's collectives
+_asked_for_gloo: list[bool] = []  # for each group that the script has made
 
 
 def _on_gloo(original: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
+    _asked_for_gloo.append(str(given.get("backend")).lower() == "gloo")
     if "nccl" in str(given.get("backend")).lower():
         note(Applied.GLOO_FOR_NCCL)
         given.pop("pg_options", None)
@@ -50,6 +52,17 @@ def _premultiplied(position: int, original: Any, *args: Any, **kwargs: Any) -> A
     name, factor = list(given)[position], op.__getstate__()[1]
     given[name] = given[name] * factor if position else given[name].mul_(factor)
     return original(**given)
+
+
+def _averaged(position: int, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """An older gloo refuses to average, or silently sums. That is the script's affair only if it has asked for gloo."""
+    op = redirect.argument(args, kwargs, position + 1, "op")
+    if torch.compiler.is_compiling() or op is None or op != dist.ReduceOp.AVG or _asked_for_gloo[:1] == [True]:
+        return original(*args, **kwargs)
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    name, ranks = list(given)[position], dist.get_world_size(given.get("group"))
+    given[name] = given[name] / ranks if position else given[name].div_(ranks)
+    return original(**{**given, "op": dist.ReduceOp.SUM})
 
 
 class _Done:
@@ -165,6 +178,9 @@ def install() -> None:
         wrap(dist, name, functools.partial(_premultiplied, 1))
         wrap(dist, name, _with_a_future)
     wrap(dist, "all_reduce", functools.partial(_premultiplied, 0))
+    if torch.__version__ < "2.13":
+        wrap(dist, "all_reduce", functools.partial(_averaged, 0))
+        wrap(dist, "reduce_scatter_tensor", functools.partial(_averaged, 1))
     answer(dist, "is_nccl_available", lambda: True)
     wrap(nn.parallel.DistributedDataParallel, "__init__", _ddp)
     nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None  # all it does is refuse
