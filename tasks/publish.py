@@ -119,8 +119,9 @@ def publish_result(run: Run) -> None:
 
 
 def _write_results(run: Run) -> None:
-    write_result(run.folder.result, run.result())
-    write_whole(run.folder.junit, as_junit(run.result(), checkout_top(Path(run.suite.owner.folder))))
+    result = run.result()
+    write_result(run.folder.result, result)
+    write_whole(run.folder.junit, as_junit(result, checkout_top(Path(run.suite.owner.folder))))
 
 
 @contextmanager
