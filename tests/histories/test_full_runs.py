@@ -16,6 +16,7 @@ from instep.gates.judge import judge as judge_histories
 from instep.launch.engines.local import LocalEngine
 from instep.launch.pairs import train_reference
 from instep.launch.training import Runner
+from instep.records.plan import Plan
 from instep.records.setups import Setup
 from instep.records.store import CaseFolder
 
@@ -42,7 +43,7 @@ def train(folder, ours=(), theirs=(), *, ranks=2, **given):
         runner = Runner(allocation, CaseFolder(folder / "case"))
         asked = options(folder, **given)
         seed = asked.seeds[0] if asked.seeds else 0
-        first = runner.train("candidate", replace(candidate, seed=seed))
+        first = runner.train("candidate", replace(candidate, seed=seed), Plan(is_timed="speed" in given))
         wanted = first.ok and reference and asked.uses_reference()
         second = train_reference(runner, replace(reference, seed=seed), first) if wanted else None
         return full_runs.repeat(runner, full_runs.FullRuns.of(asked, first, second))
@@ -124,7 +125,7 @@ def test_what_reading_the_history_noted_reaches_the_result(healthy):
 
 
 def test_speed_figures(healthy):
-    (ours,), (theirs,) = healthy.candidate.timings, healthy.reference.timings
+    (ours,), (theirs,) = healthy.timings.ours, healthy.timings.theirs
     assert (ours.ranks, ours.batch_size, ours.samples, ours.steps_per_epoch) == (2, 16, 32, 16)
     assert (theirs.ranks, theirs.batch_size, theirs.samples) == (1, 32, 32)
     assert len(ours.seconds) == 48 - 4 - 2  # without the warm-up, and the first steps of two epochs

@@ -1,4 +1,4 @@
-"""The checks as pure functions, on made-up histories and timings."""
+"""The checks as pure functions, on made-up histories."""
 
 import json
 import math
@@ -14,8 +14,6 @@ from instep.gates.accuracy import check_accuracy
 from instep.gates.full_options import FullOptions
 from instep.gates.limits import AccuracyLimit, SpeedLimits, Tolerance
 from instep.gates.parity import check_parity
-from instep.gates.speed import Accepted, check_speed, is_unclear
-from instep.gates.timing import Timing
 from instep.histories.names import better_way, measures_machine
 from instep.histories.tracks import Counterpart, Track
 
@@ -194,76 +192,6 @@ def test_a_flaw_of_the_candidate_is_told_once_against_two_counterparts(ours, exp
     sides = against("reference", ours, theirs) | against("baseline", ours, theirs)
     result = check_accuracy({"acc": AccuracyLimit(margin=0.1, from_epoch=5)}, ours, sides)
     assert (outcome(result), len(result.figures)) == (expected, 1)
-
-
-def timings(repeats, *, seed=0, pace=1.0, stalls=None, ranks=1, noise=0.02, **more):
-    """Steps of 10 ms, of which another process holds up one in twenty."""
-    random = np.random.default_rng(seed)
-    made = []
-    for _ in range(repeats):
-        seconds = 0.01 * pace * (1 + random.exponential(noise)) + 0.004 * (random.random(200) < 0.05)
-        if stalls:
-            seconds[slice(None, None, 10) if stalls == "regular" else random.choice(200, 20)] += 0.05
-        about = {"samples": 32, "batch_size": 32 // ranks, "steps_per_epoch": 100, "pause": 0.0, "warmup": 1} | more
-        made.append(Timing(seconds=seconds, ranks=ranks, **about))
-    return made
-
-
-@pytest.mark.parametrize(
-    ("repeats", "ours", "verdict"),
-    [
-        (1, {}, "inconclusive"),
-        (1, {"pace": 3}, "fail"),
-        (1, {"pace": 0.4}, "pass"),
-        (6, {}, "pass"),
-        (6, {"pace": 1.25}, "fail"),
-        (30, {"pace": 1.1}, "inconclusive"),
-        (6, {"stalls": "regular"}, "fail"),
-        (6, {"stalls": "random"}, "inconclusive"),
-        (12, {"stalls": "random"}, "fail"),
-    ],
-)
-def test_slowdown(repeats, ours, verdict):
-    result = check_speed(SpeedLimits(max_slowdown=0.1), timings(repeats, **ours), timings(repeats, seed=1))
-    assert result.verdict == verdict
-    assert is_unclear(result) == (verdict == "inconclusive")
-
-
-@pytest.mark.parametrize(
-    ("limit", "ours", "verdict"),
-    [
-        ({"min_efficiency": 0.7}, {"ranks": 2, "pace": 0.6}, "pass"),
-        ({"min_efficiency": 0.7}, {"ranks": 2, "pace": 0.9}, "fail"),
-        ({"max_extra_seconds_per_epoch": 0.3}, {"pause": 0.1}, "pass"),
-        ({"max_extra_seconds_per_epoch": 0.3}, {"pause": 0.6}, "fail"),
-        ({"min_throughput": 2800}, {}, "pass"),
-        ({"min_throughput": 3600}, {}, "fail"),
-        ({"min_throughput": 1}, {"samples": 0}, "inconclusive"),
-        ({"min_inference_throughput": 1}, {}, "inconclusive"),
-        ({"max_memory": "1 GiB"}, {}, "inconclusive"),
-    ],
-)
-def test_other_speed_limits(limit, ours, verdict):
-    assert check_speed(SpeedLimits(**limit), timings(6, **ours), timings(6, seed=1)).verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        ({}, ("pass", [])),
-        ({"pace": 1.3}, ("fail", ["speed"])),
-        ({"pace": 0.7}, ("pass", ["improved"])),
-        ({"stalls": "random"}, ("inconclusive", ["noisy"])),
-        ({"inference": 700}, ("fail", ["speed"])),
-        ({"inference": 700, "inference_seconds": 0.001}, ("pass", [])),
-        ({"inference": None, "inference_seconds": 0}, ("inconclusive", ["missing-metric"])),
-        ({"memory": 120}, ("fail", ["memory"])),
-    ],
-)
-def test_speed_against_a_baseline(change, expected):
-    accepted = Accepted(throughput=3150, plain_throughput=3100, inference=1000, memory=100)
-    ours = timings(12, **{"inference": 1000, "inference_seconds": 5, "memory": 100} | change)
-    assert outcome(check_speed(SpeedLimits(), ours, accepted=accepted)) == expected
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ class CaseJob:
 
     def train_candidate(self) -> Training:
         plan = Plan(is_followed=self.case.reference is not None, is_watched=self.case.candidate.ranks > 1)
+        plan = replace(plan, is_timed=self.case.full.speed is not None)
         with self.concealer.errors():
             training = self.runner.train("candidate", self.case.candidate, plan)
         watcher = Watcher(Orders.within(training.files))

@@ -80,7 +80,7 @@ class BaselineSource:
         for speed in self.own.speed:
             if speed.cell == (hardware, timing.ranks, timing.batch_size):
                 note = f"The baseline's speed is from run {speed.run}, on {hardware}."
-                figures = speed.model_dump(include={"throughput", "plain_throughput", "inference", "memory"})
+                figures = speed.model_dump(include={"throughput", "plain_throughput", "inference", "memory", "phases"})
                 return Accepted(**figures, notes=[note])
         if self.own.speed and all(speed.hardware != hardware for speed in self.own.speed):
             others = listed(dict.fromkeys(speed.hardware for speed in self.own.speed))

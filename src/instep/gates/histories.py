@@ -9,6 +9,7 @@ import pandas as pd
 
 from instep.errors import InputError
 from instep.gates.full_runs import FullRuns
+from instep.gates.phases import usual_phases
 from instep.gates.speed import inference_throughput, plain_throughputs, throughput
 from instep.gates.timing import MIN_TIMED_STEPS, Timing
 from instep.histories import read
@@ -78,7 +79,7 @@ def _measured(runs: FullRuns, seeds: list[pd.DataFrame]) -> Measured:
         seeds=[training.setup.seed for training in runs.candidate.seeds],
         finals=finals,
         # Without a speed check, other cases may have been training beside this one.
-        speed=_speed_figures(runs.candidate.timings) if runs.options.speed else {},
+        speed=_speed_figures(runs.timings.ours) if runs.options.speed else {},
     )
 
 
@@ -93,5 +94,6 @@ def _speed_figures(timings: list[Timing]) -> dict[str, Any]:
         "plain_throughput": float(f"{np.median(plain_throughputs(timings)):.5g}"),
         "inference": float(f"{inference.value:.5g}") if inference else None,
         "memory": int(np.median(memory)) if memory else None,
+        "phases": {phase: float(f"{seconds:.4g}") for phase, seconds in usual_phases(timings).items()},
         "repeats": len(timings),
     }

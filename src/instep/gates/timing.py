@@ -12,7 +12,7 @@ from scipy.special import stdtrit
 from instep.histories.frame import Floats
 from instep.launch import teams
 from instep.records.setups import Training
-from instep.records.trace import RankTrace
+from instep.records.trace import Phase, RankTrace
 
 MIN_TIMED_STEPS = 3
 FASTEST = 0.05  # the quantile of a run's step times that gives its pace
@@ -20,12 +20,17 @@ ENOUGH_REPEATS = 5
 PRIOR_NOISE = 0.03  # counts as one more repeat, so that two or three that agree by luck don't settle anything
 LONE_RUN_FACTOR = 2.0  # how far off a single run is taken to be, at most
 
+PhaseSeconds = dict[str, float]  # of a mean step
+
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """One training's steps, without its warm-up, its evaluations and the pauses between its epochs."""
+    """One training's steps, without its warm-up, its evaluations, its rests and the pauses between its epochs."""
 
     seconds: Floats  # of each timed step
+    shifts: np.ndarray  # to which each belongs
+    before_forward: Floats  # the seconds of each until the model had its batch, on the rank where they are most
+    phases: dict[int, PhaseSeconds]  # by rank
     samples: float  # per timed step, over all ranks; 0 if the probe saw none
     ranks: int
     batch_size: int  # samples per rank in a usual step
@@ -35,6 +40,10 @@ class Timing:
     inference: float | None = None  # samples per second
     inference_seconds: float = 0.0
     memory: int | None = None
+
+    @property
+    def epoch_seconds(self) -> float:
+        return float(self.seconds.mean()) * self.steps_per_epoch + self.pause
 
 
 def timing_of(training: Training, warmup: int | None = None) -> Timing:
@@ -50,16 +59,26 @@ def timing_of(training: Training, warmup: int | None = None) -> Timing:
     counts = np.array([samples[step.step] for step in steps[warmup:]], float)
     turns = np.diff([step.epoch for step in steps])[warmup - 1 :] > 0
     timed = ~turns & np.array([step.step not in after_evaluation for step in steps[warmup:]], bool)
-    pause = 0.0
+    shifts = np.array([step.shift for step in steps[warmup:]], int)
+    # Both sides work their first shift at once, and any other begins with the rest before it.
+    at_work = (np.diff([step.shift for step in steps])[warmup - 1 :] == 0) & ((shifts > 0) | ~shifts.any())
+    timed, turns, pause = timed & at_work, turns & at_work, 0.0
     if timed.sum() < MIN_TIMED_STEPS:  # with a step or two per epoch, there is nothing else to time
-        timed[:] = True
+        timed = at_work
     elif turns.any():
         pause = max(0.0, float(np.median(seconds[turns]) - np.median(seconds[timed])))
     world = max([trace.header.world for trace in traces], default=1)
     ranks = training.setup.ranks if training.setup.force_ranks else world
     inference, inference_seconds = _inference(traces)
+    numbers = [step.step for step, is_timed in zip(steps[warmup:], timed, strict=True) if is_timed]
+    phases = {trace.header.rank: spent for trace in traces if (spent := _phases(trace, numbers))}
+    idle = np.zeros(len(numbers))
+    before_forward = (spent.get(Phase.DATA, idle) + spent.get(Phase.OTHER, idle) for spent in phases.values())
     return Timing(
         seconds=seconds[timed],
+        shifts=shifts[timed],
+        before_forward=max(before_forward, key=np.sum, default=idle),
+        phases={rank: {phase: float(each.mean()) for phase, each in spent.items()} for rank, spent in phases.items()},
         samples=float(counts[timed].mean()) if timed.any() else 0.0,
         ranks=ranks,
         batch_size=round(statistics.mode(samples.values()) / ranks) if samples else 0,
@@ -70,6 +89,18 @@ def timing_of(training: Training, warmup: int | None = None) -> Timing:
         inference_seconds=inference_seconds,
         memory=max((trace.end.peak_memory for trace in traces if trace.end and trace.end.peak_memory), default=None),
     )
+
+
+def _phases(trace: RankTrace, numbers: list[int]) -> dict[str, Floats]:
+    """The seconds of each of those steps, by phase."""
+    places = {number: place for place, number in enumerate(numbers)}
+    spent: dict[str, Floats] = defaultdict(lambda: np.zeros(len(numbers)))
+    for step in trace.steps:
+        for phase, seconds in step.phases.items() if step.step in places else ():
+            spent[phase][places[step.step]] += seconds
+    if Phase.DATA not in spent and Phase.OTHER in spent:  # without a loader, that is where batches are made
+        spent[Phase.DATA.value] = spent.pop(Phase.OTHER)
+    return dict(spent)
 
 
 def _inference(traces: Sequence[RankTrace]) -> tuple[float | None, float]:
@@ -108,6 +139,8 @@ class Estimate:
     value: float
     variance: float
     repeats: int
+    degrees: int  # of freedom
+    least_reach: float  # of its interval, as few repeats may all have met the same disturbance
     doubt: tuple[float, float] = (0.0, 0.0)  # how much further its logarithm may lie below, and above
 
     @classmethod
@@ -124,16 +157,19 @@ class Estimate:
     def of_times(cls, seconds: Sequence[float] | Floats) -> "Estimate":
         """The mean of the fastest repeats. It is less sure the more they differ, and the more the others do."""
         logs = np.sort(np.log(seconds))
-        fastest = logs[: _counted(len(logs))]
+        fastest = logs[: max(3, math.ceil(len(logs) / 5))]
         variance = (fastest.var() + PRIOR_NOISE**2 / len(fastest)) / len(fastest) + logs.var() / len(logs) ** 2
-        return cls(math.exp(fastest.mean()), float(variance), len(logs))
+        least_reach = math.log(LONE_RUN_FACTOR) / len(logs) if len(logs) < ENOUGH_REPEATS else 0.0
+        return cls(math.exp(fastest.mean()), float(variance), len(logs), len(fastest) * (len(logs) > 1), least_reach)
+
+    def doubted(self, lower: float, higher: float) -> "Estimate":
+        """It may be off by these factors more."""
+        return replace(self, doubt=(self.doubt[0] + math.log(lower), self.doubt[1] + math.log(higher)))
 
     def __truediv__(self, other: "Estimate") -> "Estimate":
-        repeats, doubt = (
-            min(self.repeats, other.repeats),
-            (self.doubt[0] + other.doubt[1], self.doubt[1] + other.doubt[0]),
-        )
-        return Estimate(self.value / other.value, self.variance + other.variance, repeats, doubt)
+        """By one of as many repeats."""
+        doubt = self.doubt[0] + other.doubt[1], self.doubt[1] + other.doubt[0]
+        return replace(self, value=self.value / other.value, variance=self.variance + other.variance, doubt=doubt)
 
     def __rtruediv__(self, number: float) -> "Estimate":
         return replace(self, value=number / self.value, doubt=self.doubt[::-1])
@@ -143,11 +179,5 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        reach = stdtrit(_counted(self.repeats), 0.975) * math.sqrt(self.variance) if self.repeats > 1 else 0.0
-        if self.repeats < ENOUGH_REPEATS:  # so few may all have met the same disturbance
-            reach = max(reach, math.log(LONE_RUN_FACTOR) / self.repeats)
+        reach = max(stdtrit(self.degrees, 0.975) * math.sqrt(self.variance) if self.degrees else 0.0, self.least_reach)
         return self.value * math.exp(-reach - self.doubt[0]), self.value * math.exp(reach + self.doubt[1])
-
-
-def _counted(repeats: int) -> int:
-    return min(repeats, max(3, math.ceil(repeats / 5)))

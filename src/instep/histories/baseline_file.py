@@ -54,6 +54,7 @@ class Speed(_Entry):
     plain_throughput: float | None = Field(None, gt=0)  # with whatever disturbed the runs left in
     inference: float | None = Field(None, gt=0)
     memory: int | None = Field(None, gt=0)
+    phases: dict[str, float] = {}  # the seconds of a mean step
     repeats: int = 1
     run: str = ""
 

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from instep.launch import environment, kept, keras_crashes, refusals
 from instep.launch.concealing import conceal_files
 from instep.launch.engines.base import Allocation, Job, JobSpec
 from instep.launch.software import check_startable, interpreter
-from instep.launch.watch import Watch
+from instep.launch.watch import Ending, Watch
 from instep.records.folders import TrainingFolder, write_whole
 from instep.records.guarding import Guarding
 from instep.records.plan import Plan
@@ -59,11 +60,13 @@ class Runner:
             return running.wait()
 
     @contextmanager
-    def start(self, name: str, setup: Setup, plan: Plan = _FULL_RUN) -> Iterator["Running"]:
+    def start(
+        self, name: str, setup: Setup, plan: Plan = _FULL_RUN, files: TrainingFolder | None = None
+    ) -> Iterator["Running"]:
         """Starts a training, and ends it on leaving the block."""
         if self.cancelled():
             raise MachineError("The run was cancelled.")
-        files = self.folder.training(name)
+        files = files or self.folder.training(name)
         files.output.mkdir()
         (files.work / "data").mkdir(parents=True)
         # Not in the run's folder: sockets are made there, and their paths can't be long.
@@ -121,6 +124,8 @@ class Running:
     files: TrainingFolder
     job: Job
     watch: Watch
+    partner: "Running | None" = None  # with which it takes turns
+    _ending: Ending | None = None
     _unconcealed: dict[int, bytes] | None = None
 
     def stop(self) -> dict[int, bytes]:
@@ -140,7 +145,7 @@ class Running:
         self.runner.progress(f"{self.name}: training on {count_ranks(self.setup.ranks)}")
         started = reported = time.monotonic()
         guarding = None
-        while (ending := self.watch.poll(wait_for_exit=not self.plan.controls.pinned_weights)) is None:
+        while (ending := self._poll()) is None:
             now = time.monotonic()
             if self.runner.cancelled():
                 raise MachineError("The run was cancelled.")
@@ -176,6 +181,14 @@ class Running:
         for path in kept.publish(self.files):
             self.runner.remark(f"{path} changed during the training, whose own version stays in {self.files.written}.")
         return training
+
+    def _poll(self) -> Ending | None:
+        if self.partner:  # or this one would wait for ever for a partner that has ended
+            self.partner._poll()
+        self._ending = self._ending or self.watch.poll(wait_for_exit=not self.plan.controls.pinned_weights)
+        if self._ending and self.plan.shifts:
+            self.files.say_shifts_worked(sys.maxsize)
+        return self._ending
 
     def _note_what_it_ran_on(self, training: Training) -> None:
         if not any(trace.steps for trace in training.traces):

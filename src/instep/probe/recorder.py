@@ -46,6 +46,7 @@ class Recorder:
         self.evaluated = False  # since the last training step
         self.collectives = 0  # since that evaluation began
         self.device_memory: Callable[[], int] | None = None
+        self.share_of_gpu: Callable[[], float] = lambda: 0.0
         self.replicas: list[Recorder] = []  # the further ranks that this process holds, under Keras
         self._file: IO[str] | None = None
         self._early: list[Record] = []
@@ -103,7 +104,8 @@ class Recorder:
 
     def end(self, reason: EndReason, when: float, where: str, traceback: str) -> None:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        self.write(End(reason, when, traceback, self.device_memory() if self.device_memory else resident))
+        peak = self.device_memory() if self.device_memory else resident
+        self.write(End(reason, when, traceback, peak, resident, self.share_of_gpu()))
         message = RankEnd(reason, when, self.steps, self.world, where, traceback)
         write_whole(self._files.message("end", self.rank), json.dumps(asdict(message)))
 

@@ -146,6 +146,13 @@ class TrainingFolder:
         found = {number: read_json(self.message(kind, number)) for number in self.numbers(kind)}
         return {number: message for number, message in found.items() if message is not None}
 
+    def say_shifts_worked(self, count: int) -> None:
+        self.message("shifts", count).touch()
+        self.message("shifts", count - 1).unlink(missing_ok=True)
+
+    def shifts_worked(self) -> int:
+        return max(self.numbers("shifts"), default=0)
+
     def heartbeats_of_node(self, number: int) -> Path:
         return self.work / "heartbeats" / f"{number}.json"
 

@@ -23,6 +23,14 @@ class Placed(NamedTuple):
     strips: list[list[int]] | None = None  # the ranges along that axis which the rank holds, unless it holds all
 
 
+class Shifts(NamedTuple):
+    """How a training takes turns with another."""
+
+    other: str  # its folder
+    steps: float  # of a shift, on average. A fraction keeps the rests out of step with the script's own periods
+    goes_first: bool
+
+
 @dataclass(frozen=True)
 class Observed:
     """What is recorded beyond each step's time, loss and rate, and the logs. None of it changes the training."""
@@ -108,6 +116,8 @@ class Plan:
     is_reference: bool = False  # it waits for a `ReferencePlan`, which is made from the candidate's traces
     is_followed: bool = True  # by a reference, which wants its random draws
     is_watched: bool = False  # as by `instep watch`
+    is_timed: bool = False  # by the phases of each step
+    shifts: Shifts | None = None
     spare_devices: int = 0  # shown to a reference whose script refuses to run with one
     count_argument: int | None = None  # the place of the rank count among the arguments that `spawn` passes on
     # Set by the checks of checkpoints.
@@ -168,4 +178,5 @@ class Plan:
         observed = replace(observed, computation=tuple(observed.computation))
         placements = [{name: Placed(*one) for name, one in rank.items()} for rank in controls.placements]
         controls = replace(controls, whole_loaders=tuple(controls.whole_loaders), placements=placements)
+        stored["shifts"] = stored["shifts"] and Shifts(*stored["shifts"])
         return cls(observed=observed, controls=controls, **stored)

@@ -11,6 +11,7 @@ import json
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -40,6 +41,17 @@ Act = Literal[
 Sketch = str  # base64 of little-endian float32
 
 EndReason = Literal["budget", "exit", "error"]  # stopped by the probe, ended by itself, or by an uncaught exception
+
+
+class Phase(str, Enum):
+    DATA = "data"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    COMMUNICATION = "communication"  # as far as the rank waits for it
+    OPTIMIZER = "optimizer"
+    OTHER = "between steps"
+    BACKWARD_AND_COMMUNICATION = "backward with communication"  # under Keras on torch
+    IN_GRAPH = "backward with communication and optimizer"  # which TensorFlow runs together
 
 
 def pack(values: Sequence[float]) -> Sketch:
@@ -87,6 +99,9 @@ class Step:
     content: float = 0.0  # the sum of the data's absolute values, for where rounding changes a fingerprint
     elements: int = 0  # a sum of hashes over the model's first input, however that is cut
     advances: int = 0  # of the learning rate's schedulers, before this step
+    # For the speed gate.
+    phases: dict[str, float] = field(default_factory=dict)  # seconds since the record before, by `Phase`
+    shift: int = 0  # how often the rank has rested for the other side
     # The rest is recorded by the step check alone, by tensor name.
     optimizer: str = ""
     settings: dict[str, list[float]] = field(default_factory=dict)  # the optimizer's other numbers
@@ -203,6 +218,8 @@ class End:
     time: float  # wall clock
     message: str = ""  # the traceback
     peak_memory: int | None = None  # bytes, on the device
+    resident: int = 0  # the peak on the host
+    share_of_gpu: float = 0.0  # of its memory, that the rank held at most
 
 
 Record = Header | Step | Logged | Pass | Schedule | Used | Called | Computed | Fact | End

@@ -25,7 +25,8 @@ class Measured:
     format: int = FORMAT
 
     def __post_init__(self) -> None:
-        if not all(value is None or isinstance(value, Real) for value in self.speed.values()):
+        figures = (value for name, value in self.speed.items() if name != "phases")  # which only a baseline reads
+        if not all(value is None or isinstance(value, Real) for value in figures):
             raise ValueError("a speed holds numbers only")
 
     def write(self, path: Path) -> None:

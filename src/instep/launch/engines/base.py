@@ -86,6 +86,12 @@ class Allocation(Protocol):
     devices: Devices
     slots: Sequence[Slot]
 
+    def crowding(self) -> float:
+        """How many times as long the ranks would need for their work now, for sharing cores with other programs."""
+
+    def spare_memory(self) -> int:
+        """Bytes on the host for trainings that live together, to take turns."""
+
     def free_port(self, node: int) -> int: ...
 
     def start(self, spec: JobSpec) -> Job:

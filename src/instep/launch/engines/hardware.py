@@ -3,7 +3,10 @@
 import os
 import platform
 import shutil
+import statistics
 import subprocess
+import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +54,24 @@ def visible_gpus() -> list[Gpu]:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def running_threads() -> int:
+    """Of other programs, for most of the next moment. The load average would still count trainings that have ended."""
+    if not (load := Path("/proc/loadavg")).exists():
+        return 0
+    counts = []
+    for _ in range(9):
+        time.sleep(0.02)
+        counts.append(int(load.read_text().split()[3].partition("/")[0]) - 1)
+    return statistics.median_low(counts)
+
+
+def memory_limit() -> int:
+    """Of the container in which this process runs."""
+    file = Path("/sys/fs/cgroup/memory.max")
+    limit = file.read_text().strip() if file.exists() else "max"
+    return sys.maxsize if limit == "max" else int(limit)
 
 
 def processor_name() -> str:

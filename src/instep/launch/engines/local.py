@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from instep.errors import MachineError
 from instep.launch.engines import hardware, runtimes
 from instep.launch.engines.base import JobSpec, Slot
@@ -85,6 +87,13 @@ class LocalAllocation:
     slots: Sequence[Slot]
     held: contextlib.ExitStack
     _servers: dict[int, WarmServer] = field(default_factory=dict)
+
+    def crowding(self) -> float:
+        wanted = sum(1 if slot.gpu else slot.threads for slot in self.slots)
+        return max(1.0, (wanted + hardware.running_threads()) / max(os.cpu_count() or 1, wanted))
+
+    def spare_memory(self) -> int:
+        return min(psutil.virtual_memory().available, hardware.memory_limit())
 
     def free_port(self, node: int) -> int:
         return free_port()

@@ -63,6 +63,14 @@ class SlurmAllocation:
                 results[node] = reply["result"]
             return results
 
+    def crowding(self) -> float:
+        """A job has its cores to itself."""
+        return 1.0
+
+    def spare_memory(self) -> int:
+        """None is known of, and Slurm ends a job that takes more than it has asked for."""
+        return 0
+
     def free_port(self, node: int) -> int:
         return int(self.order({node: {"verb": "port"}})[node])
 

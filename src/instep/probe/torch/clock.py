@@ -22,14 +22,17 @@ class Moment:
 class Clock:
     def __init__(self, gpu: torch.device | None) -> None:
         self.gpu = gpu
+        self._stream: Any = None
         self._latest: tuple[Any, float] | None = None  # an event that has been read, and its time
 
-    def now(self) -> Moment:
-        """Never waits for the device."""
+    def now(self, *, ends_a_step: bool = True) -> Moment:
+        """Never waits for the device. Within a step, other streams only count as far as its own waits for them."""
         if self.gpu is None or torch.cuda.is_current_stream_capturing():
             return Moment(time.perf_counter())
+        if ends_a_step or self._stream is None:
+            self._stream = torch.cuda.current_stream(self.gpu)
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self.gpu))
+        event.record(self._stream)
         return Moment(time.perf_counter(), event)
 
     def seconds(self, moment: Moment) -> float:

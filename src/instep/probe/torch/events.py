@@ -14,7 +14,7 @@ from instep.probe.torch import fingerprints
 from instep.probe.torch.data import Epoch, Fetched, Loader, Order
 from instep.probe.torch.placements import Position
 from instep.records.computation import Site
-from instep.records.trace import Step
+from instep.records.trace import Phase, Step
 
 # Setting up
 
@@ -118,6 +118,10 @@ class PassLeft:
 
 class EvaluationBegins:
     pass
+
+
+class ModelCalled:
+    """As `Forward`, but in every step, and at next to no cost."""
 
 
 @dataclass
@@ -348,6 +352,11 @@ class Overwriting:
 class StepEnded:
     record: Step
     is_first_turn: bool
+
+
+@dataclass
+class PhaseBegins:
+    phase: Phase
 
 
 @dataclass

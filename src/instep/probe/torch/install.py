@@ -22,6 +22,7 @@ from instep.probe.torch.adapter.loop import Loop
 from instep.probe.torch.adapter.models import Models
 from instep.probe.torch.adapter.operations import Operations
 from instep.probe.torch.adapter.passes import Passes
+from instep.probe.torch.adapter.phases import Phases
 from instep.probe.torch.adapter.weights import Weights
 from instep.probe.torch.controls import dropout, kinks, permutations, precision, seeded_samples, whole_batches
 from instep.probe.torch.controls.batchnorm import BatchNormByRank, ResetStatistics, ignore_the_batch
@@ -72,6 +73,8 @@ def install(session: Session) -> None:
         from instep.probe.torch.restarts import install as restarts
 
         restarts.install(session, group, models, weights.holdings)
+    if plan.is_timed:
+        Phases(session)
     # These patch only what somebody listens to, so they come last.
     DeepSpeed(session, models, weights.holdings, Loop(session, group, fetching, passes))
     Fsdp1(session, models, weights.holdings)

@@ -16,6 +16,7 @@ from instep.probe.keras.events import BatchRead
 from instep.probe.keras.patches import call_back, called_by_user, in_xla, local_replica, module, wrap
 from instep.probe.keras.samples import Batch
 from instep.probe.session import Session
+from instep.records.trace import Phase
 
 
 class Graph:
@@ -112,6 +113,7 @@ class Graph:
         names = [self._variables.name_of(source) for source, _ in shown]
 
         def record(value: Any, *own: Any) -> None:
+            replica.begins(Phase.IN_GRAPH)  # this waits for the loss alone
             replica.backward(float(value), dict(zip(names, own, strict=True)), factor=world)
 
         call_back(record, [loss, *(tf.convert_to_tensor(gradient) for _, gradient in shown)])

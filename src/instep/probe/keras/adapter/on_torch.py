@@ -17,6 +17,7 @@ from instep.probe.keras.events import BatchRead, Clipping
 from instep.probe.keras.patches import module, trainer_class, wrap
 from instep.probe.keras.samples import Batch
 from instep.probe.session import Session
+from instep.records.trace import Phase
 
 
 class OnTorch:
@@ -95,10 +96,13 @@ class OnTorch:
         shown = self._model.trainable_weights if self._model and self._session.plan.observed.own_gradients else []
         named = {self._variables.name_of(one): one.value for one in shown if one.value.requires_grad}
         hooks = [tensor.register_hook(functools.partial(keep, name)) for name, tensor in named.items()]
+        replica = self._replicas.local()[0]
+        replica.begins(Phase.BACKWARD_AND_COMMUNICATION)
         result = original(loss, *args, **kwargs)
+        replica.begins(Phase.OPTIMIZER)
         for hook in hooks:
             hook.remove()
-        self._replicas.local()[0].backward(float(loss.detach().sum()) if isinstance(loss, torch.Tensor) else None, own)
+        replica.backward(float(loss.detach().sum()) if isinstance(loss, torch.Tensor) else None, own)
         return result
 
     def _apply_or_skip(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:

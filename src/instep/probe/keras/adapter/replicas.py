@@ -14,9 +14,11 @@ from instep.probe.keras.samples import Batch, Passes
 from instep.probe.keras.sketches import Arrays
 from instep.probe.recorder import Recorder
 from instep.probe.session import Session
+from instep.probe.shifts import ShiftWork
+from instep.probe.stopwatch import Stopwatch
 from instep.probe.turns import Turns
 from instep.records.facts import including
-from instep.records.trace import Step
+from instep.records.trace import Phase, Step
 
 
 class Replicas:
@@ -57,6 +59,8 @@ class Replicas:
             recorder = self._session.open(
                 rank=first + place, world=world, framework="keras", device=device, backend=strategy, replica=place
             )
+            if device != "cpu":
+                recorder.share_of_gpu = lambda: 1.0  # as TensorFlow takes it all by default
             if place == len(self._local):
                 self._local.append(Replica(self._session, self, recorder))
 
@@ -104,6 +108,9 @@ class Replica:
         self.evaluated_rows = 0
         self.over_budget = False
         self.turns = Turns()
+        self._stopwatch = Stopwatch(between_steps=Phase.DATA) if session.plan.is_timed else None
+        shifts = session.plan.shifts if recorder is session.recorder else None
+        self._shift_work = ShiftWork(session, shifts) if shifts else None
         self.first_buffers: dict[str, Any] = {}
         self._trained_before = 0  # this step
         self._starts_a_pass = False
@@ -114,12 +121,17 @@ class Replica:
     def is_watched(self) -> bool:
         return self._session.is_watching(self.recorder)
 
+    def begins(self, phase: Phase) -> None:
+        if self._stopwatch:
+            self._stopwatch.begin(phase, time.perf_counter())
+
     def iterates(self) -> None:
         """A loop of the script's own starts over a data set."""
         self.settle()
         self._starts_a_pass = True
 
     def receives(self, batch: Batch, served: Batch | None = None) -> None:
+        self.begins(Phase.FORWARD)
         self.settle()
         self.batch, self.served, self._draws = batch, served or batch, 0
         self.recorder.evaluated = True  # unless a gradient follows
@@ -185,9 +197,13 @@ class Replica:
             return
         step.step, step.epoch, step.time = number, recorder.epoch, time.perf_counter()
         step.lr = [] if rate is None else [rate]
+        step.phases = self._stopwatch.end_step(step.time) if self._stopwatch else {}
+        step.shift = self._shift_work.shift if self._shift_work else 0
         recorder.steps = number + 1
         recorder.write(step)
         self._send(StepWritten(self, step))
+        if self._shift_work and self._shift_work.is_over(number):
+            self._shift_work.rest()
 
     def stop(self) -> None:
         self.over_budget = True

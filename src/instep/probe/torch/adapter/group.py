@@ -46,6 +46,8 @@ class Group:
         gpu = used_gpu() if session.plan.gpu else None
         if gpu is not None:
             recorder.device_memory = functools.partial(torch.cuda.max_memory_allocated, gpu)
+            capacity = torch.cuda.get_device_properties(gpu).total_memory
+            recorder.share_of_gpu = lambda: torch.cuda.max_memory_reserved(gpu) / capacity
         session.open(
             rank=dist.get_rank() if joined else int(os.environ.get("RANK", recorder.rank)),
             world=dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1)),

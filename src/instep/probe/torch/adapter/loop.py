@@ -26,6 +26,7 @@ from instep.probe.torch.events import (
     BatchTrained,
     EvaluationBegins,
     Forward,
+    ModelCalled,
     NestedBackward,
     StepEnded,
     StepInputs,
@@ -89,6 +90,9 @@ class Loop:
     def _forward(self, module: nn.Module, inputs: Any) -> None:
         # Activation checkpointing repeats calls, also within `torch.autograd.grad`.
         if self._in_backward or self._fetching.active or torch._C._current_graph_task_id() != -1:
+            return
+        self._send(ModelCalled())
+        if not self._session.is_watching():
             return
         recorder = self._recorder
         if recorder.header is None and self._plan.layout == "ranks" and os.getpid() == self._first_process:
@@ -237,7 +241,7 @@ class Loop:
         recorder, inputs, self._pending = self._recorder, self._pending, StepInputs()
         self._send(Updated(self._turns.step, self._lr, inputs))
         record, recorder.step, recorder.steps = recorder.step, Step(0, 0.0), self._turns.step + 1
-        if not self._session.is_watching():
+        if not (self._session.is_watching() or self._session.events.is_heard(ModelCalled)):
             self._hook.remove()
         self._send(StepEnded(record, self._turns.is_first))
 
