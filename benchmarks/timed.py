@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", choices=["mlp", "convnet"], default="mlp")
 parser.add_argument("--slowdown", type=float, default=0.0, help="keeps busy for this share of a usual step")
-parser.add_argument("--epochs", type=int, default=4)
+parser.add_argument("--epochs", type=int, default=8)
 args = parser.parse_args()
 
 dist.init_process_group("gloo")

@@ -19,6 +19,7 @@ from instep.records.results import CheckResult
 from instep.records.setups import Training
 from instep.render import watch
 from instep.suite.cases import Case
+from instep.watching.rules import Fault
 from instep.watching.watcher import Watcher
 
 
@@ -74,13 +75,23 @@ class CaseJob:
     def train_candidate(self) -> Training:
         plan = Plan(is_followed=self.case.reference is not None, is_watched=self.case.candidate.ranks > 1)
         plan = replace(plan, is_timed=self.case.full.speed is not None)
-        with self.concealer.errors():
-            training = self.runner.train("candidate", self.case.candidate, plan)
-        watcher = Watcher(Orders.within(training.files))
-        if watcher.poll(finally_=True):
+        with self.concealer.errors(), self.runner.start("candidate", self.case.candidate, plan) as running:
+            watcher = Watcher(Orders.within(running.files))
+            running.meanwhile = lambda: self._report(watcher.poll())
+            training = running.wait()
+        self._report(watcher.poll(finally_=True))
+        for reason in watcher.orders.reasons_to_give_up():
+            self.runner.remark(self.concealer.text(f"The watch of the full run broke off: {reason}"))
+        if watcher.faults:
             found = watch.as_result(watcher, training.setup.title, self.case.allow)
             self.watched = replace(self.concealer.record(found), case=self.case.name, seconds=0.0)
         return training
+
+    def _report(self, faults: list[Fault]) -> None:
+        for finding in map(watch.as_finding, faults):
+            if finding.cause not in self.case.allow:
+                headline = finding.message.partition("\n")[0]
+                self.runner.progress(f"candidate: at step {finding.step:,}: {headline} ({finding.cause})")
 
     def train_reference(self, candidate: Training) -> Training:
         if self.case.reference is None:

@@ -125,6 +125,7 @@ class Running:
     job: Job
     watch: Watch
     partner: "Running | None" = None  # with which it takes turns
+    meanwhile: Callable[[], None] = lambda: None  # called with each report of progress
     _ending: Ending | None = None
     _unconcealed: dict[int, bytes] | None = None
 
@@ -156,6 +157,7 @@ class Running:
             refusals.require_guard(guarding := guarding or Guarding.read(self.files))
             if now - reported > _PROGRESS_SECONDS:
                 self.runner.progress(f"{self.name}: step {self.watch.steps} after {now - started:.0f} s")
+                self.meanwhile()
                 reported = now
             time.sleep(max(0.04 if now - started < 10 else 0.2, self.plan.pause / 2))
         seconds, concealer = time.monotonic() - started, self.setup.concealer

@@ -278,6 +278,10 @@ class EngineBackward:
 # Update
 
 
+class OptimizerCalled:
+    """In every step, and before a closure is."""
+
+
 @dataclass
 class Update:
     """An optimizer is about to apply the gradients."""

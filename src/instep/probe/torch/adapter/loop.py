@@ -28,6 +28,7 @@ from instep.probe.torch.events import (
     Forward,
     ModelCalled,
     NestedBackward,
+    OptimizerCalled,
     StepEnded,
     StepInputs,
     Stepped,
@@ -203,6 +204,7 @@ class Loop:
         self._depth += 1
         if self._depth > 1:  # ZeRO and other wrappers call an inner optimizer
             return None
+        self._send(OptimizerCalled())
         if not self._portions:
             self._take_turn(optimizer)
         if self._portions is None:

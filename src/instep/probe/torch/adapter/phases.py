@@ -14,7 +14,7 @@ from instep.probe.events import KerasTakesOver
 from instep.probe.hooks import wrap
 from instep.probe.session import Session
 from instep.probe.torch.adapter.calls import COLLECTIVES, NEWER_COLLECTIVES
-from instep.probe.torch.events import Backward, BackwardEnded, ModelCalled, PhaseBegins, StepEnded
+from instep.probe.torch.events import Backward, BackwardEnded, ModelCalled, OptimizerCalled, PhaseBegins, StepEnded
 from instep.probe.torch.fingerprints import tensors_in
 from instep.records.trace import Phase
 
@@ -30,9 +30,11 @@ class Phases:
         session.events.on(ModelCalled, lambda _: self._begin(Phase.FORWARD))
         session.events.on(Backward, self._backward)
         session.events.on(BackwardEnded, self._backward_ended)
+        session.events.on(OptimizerCalled, lambda _: self._begin(Phase.OPTIMIZER))
         session.events.on(StepEnded, lambda _: self._begin(Phase.OTHER))
         session.events.on(KerasTakesOver, lambda _: setattr(self, "_is_held", True))
         wrap(dataloader._BaseDataLoaderIter, "__next__", self._load)
+        wrap(torch.autograd, "grad", functools.partial(self._within, Phase.BACKWARD))
         if dist.is_available():
             communicate = functools.partial(self._within, Phase.COMMUNICATION)
             for name in (*COLLECTIVES, *NEWER_COLLECTIVES, *_OTHER_WAITS):
