@@ -8,7 +8,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from instep import read_history
-from instep.gates import full_runs, limits
+from instep.gates import full_runs, limits, repeating
 from instep.gates.baseline import BaselineSource
 from instep.gates.full_options import FullOptions
 from instep.gates.histories import collect
@@ -46,7 +46,7 @@ def train(folder, ours=(), theirs=(), *, ranks=2, **given):
         first = runner.train("candidate", replace(candidate, seed=seed), Plan(is_timed="speed" in given))
         wanted = first.ok and reference and asked.uses_reference()
         second = train_reference(runner, replace(reference, seed=seed), first) if wanted else None
-        return full_runs.repeat(runner, full_runs.FullRuns.of(asked, first, second))
+        return repeating.repeat(runner, full_runs.FullRuns.of(asked, first, second))
 
 
 def judge(runs, check, **given):

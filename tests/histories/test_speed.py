@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from instep.gates.limits import SpeedLimits
-from instep.gates.ratios import Pair, is_flattered
-from instep.gates.speed import Accepted, Timings, check_speed, is_unclear
+from instep.gates.ratios import Pair, why_turns_mislead
+from instep.gates.speed import Accepted, Timings, check_speed
 from instep.gates.timing import Timing
 
 FIVE_PERCENT = SpeedLimits(max_slowdown=0.05)
@@ -15,6 +15,10 @@ FIVE_PERCENT = SpeedLimits(max_slowdown=0.05)
 
 def outcome(result):
     return result.verdict, [finding.cause for finding in result.findings]
+
+
+def is_unclear(result):
+    return outcome(result) == ("inconclusive", ["noisy"])
 
 
 def timings(repeats, *, seed=0, pace=1.0, stalls=None, ranks=1, noise=0.02, **more):
@@ -26,7 +30,7 @@ def timings(repeats, *, seed=0, pace=1.0, stalls=None, ranks=1, noise=0.02, **mo
         if stalls:
             seconds[slice(None, None, 10) if stalls == "regular" else random.choice(200, 20)] += 0.05
         about = {"samples": 32, "batch_size": 32 // ranks, "steps_per_epoch": 100, "pause": 0.0, "warmup": 1} | more
-        about = {"shifts": np.arange(200) // 8, "before_forward": seconds / 10, "phases": {}} | about
+        about = {"shifts": np.arange(200) // 8, "feeding": seconds / 10, "phases": {}} | about
         made.append(Timing(seconds=seconds, ranks=ranks, **about))
     return made
 
@@ -161,15 +165,37 @@ def test_the_slow_rank_is_the_one_that_the_others_wait_for():
     (finding,) = check_speed(FIVE_PERCENT, Timings(ours, theirs)).findings
     assert finding.ranks == [2]
     assert finding.message.splitlines()[1:] == [
-        "Rank 2 is slow: the others wait 3 ms a step for it.",
+        "Rank 2 is slow: the others wait 3.0 ms a step for it.",
         "Its step, in ms: data 4.0 (+3.0), forward 3.0 (+0.0), backward 4.0 (+0.0), communication 1.0 (+0.0), "
         "optimizer 1.0 (+0.0).",
         "Against the reference (in brackets), the most time went into: data.",
     ]
 
 
-@pytest.mark.parametrize(("in_shifts", "expected"), [(0.2, False), (0.3, False), (0.1, True)])
-def test_turns_flatter_a_side_that_waits_less_for_its_data_in_them(in_shifts, expected):
-    (timing,) = timings(1)
-    alone, rested = (replace(timing, before_forward=timing.seconds * share) for share in (0.2, in_shifts))
-    assert is_flattered(alone, rested) == expected
+BURSTS = np.tile([0.0] * 7 + [0.056], 25)  # of a loader with eight workers
+
+
+@pytest.mark.parametrize(
+    ("alone", "in_shifts", "why"),
+    [
+        ({}, {}, ""),
+        ({}, {"feeding": np.full(200, 0.003)}, ""),
+        ({"feeding": BURSTS[:27], "seconds": 0.01 + BURSTS[:27]}, {}, "a rest lets a slow loader catch up"),
+        ({}, {"unrest": 0.9}, "a thread goes on working while its side rests"),
+        ({"seconds": np.full(200, 0.04)}, {}, "they compare otherwise in turns than alone"),
+        ({}, {"seconds": np.full(2, 0.01)}, "too few steps were left to time"),
+    ],
+)
+def test_what_speaks_against_turns(alone, in_shifts, why):
+    (usual,) = timings(1)
+    assert why_turns_mislead(Pair(replace(usual, **alone), usual), Pair(replace(usual, **in_shifts), usual), 1) == why
+
+
+def test_extra_time_per_epoch_in_turns_counts_the_references_own_stalls():
+    def pair(offset):
+        seconds = np.roll(np.tile([0.01] * 9 + [0.11], 20), offset)  # as each repeat leaves out other steps
+        return Pair(*(replace(timings(1)[0], seconds=seconds * factor) for factor in (1.4, 1.0)))
+
+    seen = Timings(timings(1), timings(1), [pair(offset) for offset in range(3)])
+    (finding,) = check_speed(SpeedLimits(max_extra_seconds_per_epoch=0.6), seen).findings
+    assert (finding.cause, finding.observed) == ("speed", pytest.approx(0.8))

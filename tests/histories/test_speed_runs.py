@@ -10,9 +10,10 @@ import pytest
 
 from instep import configs
 from instep.gates.full_options import FullOptions
-from instep.gates.full_runs import FullRuns, judge_speed, repeat
+from instep.gates.full_runs import FullRuns, judge_speed
 from instep.gates.limits import SpeedLimits
 from instep.gates.phases import usual_phases
+from instep.gates.repeating import repeat
 from instep.gates.timing import timing_of
 from instep.launch import repeats
 from instep.launch.engines.local import LocalAllocation, LocalEngine
@@ -68,13 +69,12 @@ def test_a_failure_in_turns_names_the_phase_and_the_rank(runner):
     assert (finding.cause, finding.ranks) == ("speed", [1])
     assert "Rank 1 is slow" in finding.message
     assert "the most time went into: forward." in finding.message
-    assert len(runs.timings.in_shifts) == len(runs.candidate.repeats) >= 1
     assert_they_took_turns([side.repeats[0] for side in runs.sides])
 
 
 @pytest.mark.slow
 def test_rests_are_not_allowed_to_hide_a_slow_loader(runner):
-    ours, theirs = (paced(runner, f"--backward 40 --workers 1 --steps 48 {more}") for more in ("--data 70", ""))
+    ours, theirs = (paced(runner, f"--backward 40 --workers 4 --steps 48 {more}") for more in ("--data 280", ""))
     runs = compare(runner, ours, theirs, max_slowdown=0.3, max_repeats=2)
     assert "a rest lets a slow loader catch up" in runner.remarks[0]
     assert not runs.timings.in_shifts
@@ -85,9 +85,25 @@ def test_rests_are_not_allowed_to_hide_a_slow_loader(runner):
 def test_a_script_that_cannot_live_twice_is_measured_apart_and_not_blamed(runner):
     setup = paced(runner, f"--backward 20 --exclusive instep-test-{os.getpid()}")
     runs = compare(runner, setup, setup, max_slowdown=0.5, max_repeats=3)
-    assert "they don't run side by side" in runner.remarks[0]
+    assert "they broke side by side" in runner.remarks[0]
+    assert "took the port" in runner.remarks[0]
     assert (runs.ok, len(runs.timings.ours), len(runs.timings.theirs)) == (True, 2, 2)
     assert judge_speed(runs).verdict != "fail"
+
+
+@pytest.mark.slow
+def test_a_thread_that_works_through_the_rests_ends_the_turns(runner):
+    ours, theirs = (paced(runner, f"--backward 20 {more}") for more in ("--spinning-thread", ""))
+    first = runner.train("candidate", ours, TIMED)
+    pair = repeats.in_shifts(runner, {"a": first, "b": train_reference(runner, theirs, first)}, 6.5)
+    assert timing_of(pair["a"]).unrest > 5 * timing_of(pair["b"]).unrest
+
+
+def test_a_change_of_epoch_is_timed_though_a_rest_falls_on_it(runner):
+    first = runner.train("candidate", paced(runner, "--backward 5 --steps 12 --epochs 2 --pause 500"), TIMED)
+    pair = repeats.in_shifts(runner, {"a": first, "b": first}, 6)
+    assert all(one.traces[0].steps[12].rest for one in pair.values())
+    assert min(timing_of(one).pause for one in pair.values()) > 0.4
 
 
 def test_sides_that_would_not_fit_take_no_turns(runner, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any, Self
 from instep.cases import provenance
 from instep.cases.run import Run
 from instep.errors import InputError
-from instep.gates import full_runs, histories
+from instep.gates import full_runs, histories, repeating
 from instep.launch import pairs, preflight
 from instep.launch.engines.survey import Software
 from instep.launch.training import Runner
@@ -101,7 +101,7 @@ class CaseJob:
 
     def repeat(self, candidate: Training, reference: Training | None) -> full_runs.FullRuns:
         with self.concealer.errors():
-            return full_runs.repeat(self.runner, full_runs.FullRuns.of(self.case.full, candidate, reference))
+            return repeating.repeat(self.runner, full_runs.FullRuns.of(self.case.full, candidate, reference))
 
     def collect(
         self, candidate: Training, reference: Training | None, repeats: full_runs.FullRuns | None

@@ -30,7 +30,8 @@ def run(options: argparse.Namespace) -> int:
     from instep.launch.engines.choice import engine_for
     from instep.launch.engines.local import default_ranks
     from instep.launch.engines.survey import Software
-    from instep.launch.training import Runner, check_startable
+    from instep.launch.software import check_startable
+    from instep.launch.training import Runner
     from instep.render.words import printable
     from instep.suite.load import load_suite
     from instep.suite.models import MAX_RANKS

@@ -45,13 +45,8 @@ def run(options: argparse.Namespace) -> int:
         watcher = Watcher(Orders(str(own), str(store.looks_folder()), options.every), began=own.stat().st_mtime)
 
         def look(*, finally_: bool = False) -> None:
-            try:
-                for fault in watcher.poll(finally_=finally_):
-                    lines = describe(concealer.record(words.as_finding(fault, options.allow)))
-                    _say("\n  ".join(lines))
-            except Exception as error:  # the job matters more
-                with suppress(OSError):
-                    watcher.orders.give_up(f"{type(error).__name__}: {error}")
+            for fault in watcher.poll(finally_=finally_):
+                _say("\n  ".join(describe(concealer.record(words.as_finding(fault, options.allow)))))
 
         status = run_job(command, watcher.orders, look)
         look()

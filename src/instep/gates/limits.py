@@ -128,7 +128,7 @@ class SpeedLimits(Options):
 class HistoryFile(Options):
     """A history that the script writes. A bare string stands for `path`."""
 
-    path: str | None = None  # a file or folder, from the script's folder; may hold * and {output}. None: its output
+    path: str | None = None  # a file or folder, from the case's `cwd`; may hold * and {output}. None: its output
     pattern: str | None = None  # a regular expression whose named groups are the metrics, `step` and `epoch`
 
     @model_validator(mode="before")

@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from statistics import fmean, median
+from typing import NamedTuple
 
 from instep.gates.timing import PhaseSeconds, Timing
 from instep.records.trace import Phase
 
 _WITH_WAITING = {Phase.COMMUNICATION, Phase.BACKWARD_AND_COMMUNICATION, Phase.IN_GRAPH}
 _STANDS_OUT = 0.05  # of a step
+
+
+class Whereabouts(NamedTuple):
+    """Of a slow step's time."""
+
+    lines: Sequence[str] = ()
+    slow_ranks: Sequence[int] = ()
 
 
 def usual_phases(repeats: Sequence[Timing], rank: int | None = None) -> PhaseSeconds:
@@ -17,19 +25,19 @@ def usual_phases(repeats: Sequence[Timing], rank: int | None = None) -> PhaseSec
     return {phase.value: fmean(phases.get(phase, 0.0) for phases in spent) for phase in seen}
 
 
-def where_time_went(ours: Sequence[Timing], expected: PhaseSeconds, against: str = "") -> tuple[list[str], list[int]]:
-    """Sentences, and the slow rank if there is one. `expected` may be empty."""
+def where_time_went(ours: Sequence[Timing], expected: PhaseSeconds, against: str = "") -> Whereabouts:
+    """`expected` may be empty."""
     rank = _slow_rank(ours)
     if not (spent := usual_phases(ours, rank)):
-        return [], []
-    lines = [f"Its step, in ms: {_listed(spent, expected)}."]
+        return Whereabouts()
+    lines = [f"{'A' if rank is None else 'Its'} step, in ms: {_listed(spent, expected)}."]
     if expected:
         grown = max(spent, key=lambda phase: spent[phase] - expected.get(phase, 0.0))
         lines.append(f"Against {against} (in brackets), the most time went into: {grown}.")
     if rank is None:
-        return lines + ["No rank stands out."] * (len(ours[0].phases) > 1), []
+        return Whereabouts(lines + ["No rank stands out."] * (len(ours[0].phases) > 1))
     lead = fmean(_lead(timing, rank) for timing in ours)
-    return [f"Rank {rank} is slow: the others wait {lead * 1000:.3g} ms a step for it.", *lines], [rank]
+    return Whereabouts([f"Rank {rank} is slow: the others wait {lead * 1000:,.1f} ms a step for it.", *lines], [rank])
 
 
 def _slow_rank(repeats: Sequence[Timing]) -> int | None:

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
-from instep.gates.timing import ENOUGH_REPEATS, Estimate, Timing, plain_step_seconds
+from instep.gates.timing import ENOUGH_REPEATS, MIN_TIMED_STEPS, Estimate, Timing, plain_step_seconds
 from instep.histories.frame import Floats
 
 LUCK_OF_A_LAUNCH = 0.02  # by which two launches of a pair are taken to differ, until they show how much they do
 PRIOR_PAIRS = 3  # the weight of that belief
 LONE_PAIR_FACTOR = 1.25
 STEADY = 0.02  # the quarters of two runs made one after the other agree on their ratio within this
+FEWEST_STEADY_PAIRS = 3  # as two may have had the same luck
 MOST_FLATTERY = 0.02  # of a step
+MOST_UNREST = 0.2  # cores
 
 
 class Pair(NamedTuple):
@@ -26,7 +29,9 @@ class Pair(NamedTuple):
 class Ratios:
     step: Estimate
     epoch: Estimate
-    pairs: Sequence[Pair]  # that they are from
+    their_step: float  # seconds
+    their_epoch: float
+    pairs: Sequence[Pair]  # that all these are from
     plain: Floats | None = None  # each pair's, if `step` leaves out stalls that the repeats don't share
 
 
@@ -35,7 +40,7 @@ def ratios_of(alone: Sequence[Pair], in_shifts: Sequence[Pair], crowding: float)
     if in_shifts:
         return _of_means(in_shifts, [_variance(pair, lambda timing: timing.shifts) for pair in in_shifts])
     drifts = [4 * _variance(pair, _quarters) for pair in alone]  # a drift doesn't average out
-    if len(alone) > 1 and max(drifts) < STEADY**2:
+    if len(alone) >= FEWEST_STEADY_PAIRS and max(drifts) < STEADY**2:
         return _of_means(alone, drifts)
     ours, theirs = zip(*alone, strict=True)
     step, epoch = (
@@ -44,20 +49,35 @@ def ratios_of(alone: Sequence[Pair], in_shifts: Sequence[Pair], crowding: float)
     )
     if len(alone) < ENOUGH_REPEATS:  # other programs may have held up one side alone
         step, epoch = (ratio.doubted(crowding, crowding) for ratio in (step, epoch))
-    return Ratios(step, epoch, alone, plain_step_seconds(ours) / plain_step_seconds(theirs))
+    usual = Estimate.of_steps(theirs).value, Estimate.of_steps(theirs, per_epoch=True).value
+    return Ratios(step, epoch, *usual, alone, plain_step_seconds(ours) / plain_step_seconds(theirs))
 
 
-def is_flattered(alone: Timing, in_shifts: Timing) -> bool:
-    """A side's loaders work ahead while it rests. If they hold it up when it runs alone, turns would hide that."""
-    shares = [timing.before_forward / timing.seconds.mean() for timing in (alone, in_shifts)]
-    error = math.sqrt(sum(share.var() / len(share) for share in shares))
-    return bool(shares[0].mean() - shares[1].mean() > MOST_FLATTERY + 2 * error)
+def why_turns_mislead(alone: Pair, in_shifts: Pair, crowding: float) -> str:
+    """What goes on in a rest is missing from that side's steps, and may be charged to the other's."""
+    if min(len(timing.seconds) for timing in in_shifts) < MIN_TIMED_STEPS:
+        return "too few steps were left to time"
+    if any(map(_is_fed_sooner, alone, in_shifts)):
+        return "a rest lets a slow loader catch up"
+    if max(timing.unrest for timing in in_shifts) > MOST_UNREST:
+        return "a thread goes on working while its side rests"
+    lows, highs = zip(*(ratios_of([alone], pairs, crowding).step.interval for pairs in ([], [in_shifts])), strict=True)
+    return "they compare otherwise in turns than alone" if max(lows) > min(highs) else ""
+
+
+def _is_fed_sooner(alone: Timing, in_shifts: Timing) -> bool:
+    before, now = (timing.feeding / timing.seconds.mean() for timing in (alone, in_shifts))
+    before = np.sort(before)[:-1]  # one long wait may be the machine's doing
+    # The noise is that of the run in shifts, as a slow loader's waits come in bursts that would pass for noise.
+    error = now.std() * math.sqrt(1 / len(before) + 1 / len(now))
+    return bool(before.mean() - now.mean() > MOST_FLATTERY + 2 * error)
 
 
 def _of_means(pairs: Sequence[Pair], variances: list[float]) -> Ratios:
     steps = [ours.seconds.mean() / theirs.seconds.mean() for ours, theirs in pairs]
     epochs = [ours.epoch_seconds / theirs.epoch_seconds for ours, theirs in pairs]
-    return Ratios(_pooled(steps, variances), _pooled(epochs, variances), pairs)
+    usual = fmean(pair.theirs.seconds.mean() for pair in pairs), fmean(pair.theirs.epoch_seconds for pair in pairs)
+    return Ratios(_pooled(steps, variances), _pooled(epochs, variances), *usual, pairs)
 
 
 def _pooled(ratios: list[float], variances: list[float]) -> Estimate:

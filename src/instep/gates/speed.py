@@ -8,7 +8,7 @@ import numpy as np
 
 from instep.gates.curves import LARGE_GAIN, suggest_accepting
 from instep.gates.limits import SpeedLimits
-from instep.gates.phases import usual_phases, where_time_went
+from instep.gates.phases import Whereabouts, usual_phases, where_time_went
 from instep.gates.ratios import Pair, ratios_of
 from instep.gates.scorecard import Scorecard
 from instep.gates.timing import MIN_TIMED_STEPS, Estimate, PhaseSeconds, Timing, plain_step_seconds
@@ -16,7 +16,7 @@ from instep.histories.frame import Floats
 from instep.records.numbers import counted, percent
 from instep.records.results import CheckResult
 
-NOISY = "noisy"
+NOISY, BUSY = "noisy", "busy"
 COMPARISONS = SLOWDOWN, EFFICIENCY, EXTRA_TIME = "slowdown", "scaling efficiency", "extra time per epoch"
 MIN_INFERENCE_SECONDS = 0.2  # shorter evaluations time the clock, and are judged only where asked
 ALWAYS_SLOW = 12  # this many repeats in a row beyond the limit, stalls included, are no accident
@@ -57,13 +57,13 @@ class _Figure:
     limit: float
     is_floor: bool = False
     less: float = 0.0  # users know it as the estimate minus this
-    why: str = ""  # that limit
+    why: str = ""  # where the limit comes from
     # Each repeat's figure with its stalls left in. If that is beyond the limit every time, they may be the script's
     # own, at steps that differ from run to run.
     plain: Floats | None = None
     stalls_fail: bool = True
     crowding: float = 1.0  # by which other programs may have made it worse
-    where: tuple[Sequence[str], Sequence[int]] = (), ()  # the time went
+    where: Whereabouts = field(default_factory=Whereabouts)
 
 
 def check_speed(limits: SpeedLimits, timings: Timings, accepted: Accepted | None = None) -> CheckResult:
@@ -93,12 +93,6 @@ def check_speed(limits: SpeedLimits, timings: Timings, accepted: Accepted | None
         )
     card.details.append("In brackets is what so many runs leave open.")
     return card.result()
-
-
-def is_unclear(result: CheckResult) -> bool:
-    """Whether more repeats could change the verdict."""
-    causes = {finding.cause for finding in result.findings}
-    return NOISY in causes and all(finding.severity != "fault" for finding in result.findings)
 
 
 def throughput(repeats: Sequence[Timing]) -> Estimate:
@@ -132,12 +126,12 @@ def _against_reference(card: Scorecard, limits: SpeedLimits, timings: Timings) -
         crowding = timings.crowding if share != 1 else 1.0  # more ranks feel it more
         _gate(card, replace(efficiency, plain=None if plain is None else share / plain, crowding=crowding))
     if (extra := limits.max_extra_seconds_per_epoch) is not None:
-        usual = Estimate.of_steps(theirs, per_epoch=True).value
+        usual = ratios.their_epoch
         pauses = [_duration(float(np.median([timing.pause for timing in side]))) for side in (ours, theirs)]
-        lines = [*where[0], f"A change of epoch takes {pauses[0]}, and in the reference {pauses[1]}."]
+        lines = [*where.lines, f"A change of epoch takes {pauses[0]}, and in the reference {pauses[1]}."]
         epoch = _Figure(EXTRA_TIME, lambda time: f"{time - usual:+.3g} s", ratios.epoch * usual, usual + extra)
-        _gate(card, replace(epoch, less=usual, where=(lines, where[1])))
-    step = Estimate.of_steps(theirs).value
+        _gate(card, replace(epoch, less=usual, where=where._replace(lines=lines)))
+    step = ratios.their_step
     card.details.append(
         f"A step takes {_duration(step * ratios.step.value)} and in the reference {_duration(step)}: {_method(ours)} "
         f"of each side, {'taking turns' if timings.in_shifts else 'one after the other'}."
@@ -209,11 +203,10 @@ def _gate(card: Scorecard, figure: _Figure) -> None:
     within = way * (worst - limit) <= 0
     if fails and figure.is_floor and high * figure.crowding >= limit:
         message = f"The {name} is {show(value)}, but other programs kept the machine busy enough to explain that."
-        card.undecided(*row, "busy", message, hint="Run the case when the machine is idle.", **about)
+        card.undecided(*row, BUSY, message, hint="Run the case when the machine is idle.", **about)
     elif fails:
-        lines, ranks = figure.where
-        message = "\n".join([f"The {name} is {show(value)}, and should be {bound}.", *lines])
-        card.failed(*row, "speed", message, ranks=list(ranks), **about)
+        message = "\n".join([f"The {name} is {row[1]}, and should be {bound}.", *figure.where.lines])
+        card.failed(*row, "speed", message, ranks=list(figure.where.slow_ranks), **about)
     elif within and not stalls:
         card.passed(*row)
     else:

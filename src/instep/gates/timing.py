@@ -20,6 +20,8 @@ ENOUGH_REPEATS = 5
 PRIOR_NOISE = 0.03  # counts as one more repeat, so that two or three that agree by luck don't settle anything
 LONE_RUN_FACTOR = 2.0  # how far off a single run is taken to be, at most
 
+_FEEDING = Phase.DATA, Phase.BETWEEN_STEPS, Phase.DATA_AND_FORWARD
+
 PhaseSeconds = dict[str, float]  # of a mean step
 
 
@@ -28,8 +30,9 @@ class Timing:
     """One training's steps, without its warm-up, its evaluations, its rests and the pauses between its epochs."""
 
     seconds: Floats  # of each timed step
-    shifts: np.ndarray  # to which each belongs
-    before_forward: Floats  # the seconds of each until the model had its batch, on the rank where they are most
+    shifts: np.ndarray  # the number of each one's shift; all 0 in a run made alone
+    feeding: Floats  # the seconds of each in phases that may wait for data, on the rank where they are most
+    unrest: float = 0.0  # the cores that a CPU rank kept busy while it rested
     phases: dict[int, PhaseSeconds]  # by rank
     samples: float  # per timed step, over all ranks; 0 if the probe saw none
     ranks: int
@@ -57,27 +60,29 @@ def timing_of(training: Training, warmup: int | None = None) -> Timing:
     after_evaluation = {one.first_step for trace in traces[:1] for one in trace.passes if not one.training}
     seconds = np.diff([step.time for step in steps])[warmup - 1 :]
     counts = np.array([samples[step.step] for step in steps[warmup:]], float)
-    turns = np.diff([step.epoch for step in steps])[warmup - 1 :] > 0
-    timed = ~turns & np.array([step.step not in after_evaluation for step in steps[warmup:]], bool)
-    shifts = np.array([step.shift for step in steps[warmup:]], int)
-    # Both sides work their first shift at once, and any other begins with the rest before it.
+    changes_epoch = np.diff([step.epoch for step in steps])[warmup - 1 :] > 0
+    shifts, rests = np.array([step.shift for step in steps[warmup:]], int), [step.rest for step in steps[warmup:]]
+    # Both sides work their first shift at once, and the step after a rest waits for the other ranks to wake.
     at_work = (np.diff([step.shift for step in steps])[warmup - 1 :] == 0) & ((shifts > 0) | ~shifts.any())
-    timed, turns, pause = timed & at_work, turns & at_work, 0.0
+    timed = at_work & ~changes_epoch & np.array([step.step not in after_evaluation for step in steps[warmup:]], bool)
+    pause = 0.0
     if timed.sum() < MIN_TIMED_STEPS:  # with a step or two per epoch, there is nothing else to time
         timed = at_work
-    elif turns.any():
-        pause = max(0.0, float(np.median(seconds[turns]) - np.median(seconds[timed])))
+    elif changes_epoch.any():
+        pause = max(0.0, float(np.median((seconds - rests)[changes_epoch]) - np.median(seconds[timed])))
     world = max([trace.header.world for trace in traces], default=1)
     ranks = training.setup.ranks if training.setup.force_ranks else world
     inference, inference_seconds = _inference(traces)
     numbers = [step.step for step, is_timed in zip(steps[warmup:], timed, strict=True) if is_timed]
     phases = {trace.header.rank: spent for trace in traces if (spent := _phases(trace, numbers))}
     idle = np.zeros(len(numbers))
-    before_forward = (spent.get(Phase.DATA, idle) + spent.get(Phase.OTHER, idle) for spent in phases.values())
+    feeding = (sum((spent.get(phase, idle) for phase in _FEEDING), idle) for spent in phases.values())
+    unrest = ([step.unrest for step in trace.steps if step.rest] for trace in traces if trace.header.device == "cpu")
     return Timing(
         seconds=seconds[timed],
         shifts=shifts[timed],
-        before_forward=max(before_forward, key=np.sum, default=idle),
+        feeding=max(feeding, key=np.sum, default=idle),
+        unrest=max((statistics.fmean(each) for each in unrest if each), default=0.0),
         phases={rank: {phase: float(each.mean()) for phase, each in spent.items()} for rank, spent in phases.items()},
         samples=float(counts[timed].mean()) if timed.any() else 0.0,
         ranks=ranks,
@@ -98,8 +103,10 @@ def _phases(trace: RankTrace, numbers: list[int]) -> dict[str, Floats]:
     for step in trace.steps:
         for phase, seconds in step.phases.items() if step.step in places else ():
             spent[phase][places[step.step]] += seconds
-    if Phase.DATA not in spent and Phase.OTHER in spent:  # without a loader, that is where batches are made
-        spent[Phase.DATA.value] = spent.pop(Phase.OTHER)
+    if Phase.DATA not in spent and Phase.BETWEEN_STEPS in spent:  # without a loader, that is where batches are made
+        spent[Phase.DATA.value] = spent.pop(Phase.BETWEEN_STEPS)
+    if Phase.FORWARD not in spent and Phase.DATA in spent:
+        spent[Phase.DATA_AND_FORWARD.value] = spent.pop(Phase.DATA)
     return dict(spent)
 
 

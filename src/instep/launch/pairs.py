@@ -24,8 +24,7 @@ _WITH_A_PENALTY = 0.99  # Keras scripts add theirs to the loss, and it does not 
 
 def train_reference(runner: Runner, setup: Setup, candidate: Training, name: str = "reference") -> Training:
     """A full run of the reference."""
-    plan = Plan(is_timed=Plan.load(str(candidate.files.plan)).is_timed)
-    reference = follow(runner, name, setup, candidate, plan, Matching())[0]
+    reference = follow(runner, name, setup, candidate, Plan(is_timed=candidate.plan.is_timed), Matching())[0]
     if option := Facts.of_any(trace.facts for trace in reference.traces).given_option:
         runner.remark(f"The reference ran with {option}, for the same global batch.")
     return reference

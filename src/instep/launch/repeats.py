@@ -7,11 +7,15 @@ from dataclasses import replace
 from instep.errors import MachineError
 from instep.launch.training import Runner, Running
 from instep.records.folders import TrainingFolder, write_whole
-from instep.records.plan import Plan, Shifts
+from instep.records.plan import Shifts
 from instep.records.setups import Training
 
 _SHARE_OF_MEMORY = 0.6  # for both sides. The rest is for loaders' workers, a GPU's contexts and other programs
 _PATIENCE = 4  # times as long as both took alone
+
+
+class BrokenTogether(Exception):
+    """Trainings that ran alone have not run side by side."""
 
 
 def alone(runner: Runner, name: str, first: Training) -> Training:
@@ -32,8 +36,8 @@ def fit_together(runner: Runner, sides: Sequence[Training]) -> bool:
     return resident < _SHARE_OF_MEMORY * runner.allocation.spare_memory() and on_gpus < _SHARE_OF_MEMORY
 
 
-def in_shifts(runner: Runner, firsts: dict[str, Training], count: float) -> dict[str, Training] | None:
-    """Repeats two trainings under new names, each in so many shifts. None if one breaks."""
+def in_shifts(runner: Runner, firsts: dict[str, Training], count: float) -> dict[str, Training]:
+    """Repeats two trainings under new names, each in so many shifts."""
     timeout = 60 + _PATIENCE * sum(first.seconds for first in firsts.values())
     folders = [runner.folder.training(name) for name in firsts]
     with ExitStack() as started:
@@ -51,9 +55,9 @@ def in_shifts(runner: Runner, firsts: dict[str, Training], count: float) -> dict
             except MachineError as error:
                 if not error.passing:
                     raise
-                return None  # such as a port that both want
-            if not trainings[running.name].ok:
-                return None
+                raise BrokenTogether(error) from None  # such as over a port that both want
+            if not (training := trainings[running.name]).ok:
+                raise BrokenTogether(f"{training.message} Logs: {' and '.join(str(each.root) for each in folders)}")
         return trainings
 
 
@@ -61,7 +65,7 @@ def in_shifts(runner: Runner, firsts: dict[str, Training], count: float) -> dict
 def _start_again(
     runner: Runner, name: str, first: Training, files: TrainingFolder | None = None, shifts: Shifts | None = None
 ) -> Iterator[Running]:
-    plan = replace(Plan.load(str(first.files.plan)), is_followed=False, is_watched=False, shifts=shifts)
+    plan = replace(first.plan, is_followed=False, is_watched=False, shifts=shifts)
     with runner.start(name, first.setup, plan, files) as running:
         if first.files.reference_plan.exists():
             write_whole(running.files.reference_plan, first.files.reference_plan.read_bytes())

@@ -15,7 +15,7 @@ from instep.errors import MachineError
 from instep.launch import environment, kept, keras_crashes, refusals
 from instep.launch.concealing import conceal_files
 from instep.launch.engines.base import Allocation, Job, JobSpec
-from instep.launch.software import check_startable, interpreter
+from instep.launch.software import interpreter
 from instep.launch.watch import Ending, Watch
 from instep.records.folders import TrainingFolder, write_whole
 from instep.records.guarding import Guarding
@@ -24,8 +24,6 @@ from instep.records.results import CheckResult, Finding, Verdict
 from instep.records.setups import Devices, Setup, Training
 from instep.records.store import CaseFolder
 from instep.records.versions import outside_the_range
-
-__all__ = ["Runner", "Running", "broken", "check_startable"]
 
 _FULL_RUN = Plan()
 _PROGRESS_SECONDS = 10.0
@@ -185,8 +183,10 @@ class Running:
         return training
 
     def _poll(self) -> Ending | None:
-        if self.partner:  # or this one would wait for ever for a partner that has ended
-            self.partner._poll()
+        if self.partner:  # whose end this one must learn of, or it would rest for ever
+            self.partner.job.verify()
+            if (theirs := self.partner._poll()) and theirs.status not in ("finished", "budget"):
+                return theirs
         self._ending = self._ending or self.watch.poll(wait_for_exit=not self.plan.controls.pinned_weights)
         if self._ending and self.plan.shifts:
             self.files.say_shifts_worked(sys.maxsize)

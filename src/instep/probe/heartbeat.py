@@ -50,7 +50,7 @@ class HeartbeatThread:
             frame = sys._current_frames().get(main)
             idle = gpu or time.process_time() - used < 0.03
             used = time.process_time()
-            waiting = frame is not None and idle and _is_collective(frame, gpu)
+            waiting = frame is not None and idle and not recorder.is_resting and _is_collective(frame, gpu)
             waiting_since = (waiting_since or time.monotonic()) if waiting else None
             patience = _GPU_PATIENCE if gpu else _GRAPH_PATIENCE if "Strategy" in header.backend else 1
             where = frames.position(frame)[:_MOST_CHARACTERS]

@@ -43,6 +43,7 @@ class Recorder:
         self.steps = 0  # finished
         self.epoch = 0
         self.logs = 0
+        self.is_resting = False  # while the other side takes its turn
         self.evaluated = False  # since the last training step
         self.collectives = 0  # since that evaluation began
         self.device_memory: Callable[[], int] | None = None

@@ -65,7 +65,7 @@ class Session:
         is_alike = not self.plan.is_reference or self.reference.deal == "redealt"
         return by_rank[self.recorder.rank] if by_rank and is_alike else {}
 
-    def is_watching(self, recorder: Recorder | None = None) -> bool:
+    def is_fingerprinting(self, recorder: Recorder | None = None) -> bool:
         """Whether the step under way has its model's calls and its samples looked at."""
         return self._follows_every_step or (recorder or self.recorder).steps < _FIRST_STEPS
 

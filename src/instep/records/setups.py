@@ -14,6 +14,7 @@ from instep.errors import InputError
 from instep.records.containers import Container
 from instep.records.folders import TrainingFolder
 from instep.records.guarding import GuardChoice, chosen_guard
+from instep.records.plan import Plan
 from instep.records.secret_rules import PLACEHOLDER, Named
 from instep.records.secrets import Concealer
 from instep.records.trace import RankTrace
@@ -123,6 +124,10 @@ class Training:
     @property
     def ok(self) -> bool:
         return self.status in ("finished", "budget")
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.load(str(self.files.plan))
 
     @cached_property
     def traces(self) -> list[RankTrace]:

@@ -49,7 +49,8 @@ class Phase(str, Enum):
     BACKWARD = "backward"
     COMMUNICATION = "communication"  # as far as the rank waits for it
     OPTIMIZER = "optimizer"
-    OTHER = "between steps"
+    BETWEEN_STEPS = "between steps"
+    DATA_AND_FORWARD = "data and forward"  # where the model's call is compiled with what precedes it
     BACKWARD_AND_COMMUNICATION = "backward with communication"  # under Keras on torch
     IN_GRAPH = "backward with communication and optimizer"  # which TensorFlow runs together
 
@@ -102,6 +103,8 @@ class Step:
     # For the speed gate.
     phases: dict[str, float] = field(default_factory=dict)  # seconds since the record before, by `Phase`
     shift: int = 0  # how often the rank has rested for the other side
+    rest: float = 0.0  # the seconds of such a rest, if it came since the record before
+    unrest: float = 0.0  # the cores that the rank's other threads still kept busy at its end
     # The rest is recorded by the step check alone, by tensor name.
     optimizer: str = ""
     settings: dict[str, list[float]] = field(default_factory=dict)  # the optimizer's other numbers

@@ -15,7 +15,7 @@ from instep.stepcheck.locating import located
 from instep.stepcheck.measure.samples import count_samples
 from instep.stepcheck.measure.walk import measure
 from instep.stepcheck.obstacles import Broken, Stopped
-from instep.stepcheck.trainings import DEFAULT_STEPS, Trainings, plan_of, side_of, sides_of
+from instep.stepcheck.trainings import DEFAULT_STEPS, Trainings, side_of, sides_of
 
 # Without these a doubt can be neither blamed nor dropped. Any other that breaks leaves something unchecked.
 _NEEDED = (Question.REDRAWN, Question.RECURS, Question.ROUNDING)
@@ -71,7 +71,7 @@ class _Driver:
         """In place of one process that can't take the joined batch."""
         if not (leader := self._without_a_reference(broken)):
             return None
-        design = experiments.redealing(side_of(leader), plan_of(leader))
+        design = experiments.redealing(side_of(leader), leader.plan)
         found = design and self._inquire(*design)
         return found if isinstance(found, Inquiry) else None
 

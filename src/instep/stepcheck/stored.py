@@ -20,7 +20,7 @@ from instep.stepcheck.measure.walk import measure
 from instep.stepcheck.obstacles import Stopped
 from instep.stepcheck.places.search import for_storing, like_a_stored_one
 from instep.stepcheck.sides import Side
-from instep.stepcheck.trainings import DEFAULT_STEPS, Trainings, plan_of, side_of, sides_of
+from instep.stepcheck.trainings import DEFAULT_STEPS, Trainings, side_of, sides_of
 
 
 def record_steps(runner: Runner, setup: Setup, steps: int | None = None) -> Training:
@@ -42,7 +42,7 @@ def add_operations(runner: Runner, recorded: Training) -> None:
 def _first_step(runner: Runner, recorded: Training) -> list[Computation]:
     trainings = Trainings(runner, recorded.setup, recorded.setup)
     try:
-        return computations_of(trainings.bear_controls(recording(plan_of(recorded), side_of(recorded), 0))[0])
+        return computations_of(trainings.bear_controls(recording(recorded.plan, side_of(recorded), 0))[0])
     finally:
         trainings.discard_files()
 
@@ -54,7 +54,7 @@ def check_steps_against(
     training = record_steps(runner, setup, accepted[0].facts.budget)
     if stopped := obstacles.of_any_side("candidate", training):
         return stopped
-    plan = plan_of(training)
+    plan = training.plan
     tonight, stored = assembled_pair(side_of(training), Side(accepted), one_layout=True)
     samples = count_samples(tonight, None)
     table = measure(tonight, stored, samples)

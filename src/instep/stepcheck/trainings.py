@@ -119,10 +119,6 @@ class Trainings:
         return training
 
 
-def plan_of(training: Training) -> Plan:
-    return Plan.load(str(training.files.plan))
-
-
 def sides_of(candidate: Training, reference: Training) -> tuple[Side, Side]:
     return assembled_pair(side_of(candidate), side_of(reference))
 
@@ -132,4 +128,4 @@ def side_of(training: Training) -> Side:
         path = training.files.data(kind, rank, number)
         return np.fromfile(path, dtype=np.int64) if path.exists() else None
 
-    return Side(training.traces, orders, in_half_precision=not plan_of(training).controls.float32)
+    return Side(training.traces, orders, in_half_precision=not training.plan.controls.float32)

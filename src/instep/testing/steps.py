@@ -9,7 +9,8 @@ from pathlib import Path
 
 from instep.errors import InputError
 from instep.launch.engines.local import LocalEngine, default_ranks
-from instep.launch.training import Runner, check_startable
+from instep.launch.software import check_startable
+from instep.launch.training import Runner
 from instep.records.results import Result, Verdict
 from instep.records.setups import Setup
 from instep.render.steps.result import as_result

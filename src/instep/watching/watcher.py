@@ -58,7 +58,15 @@ class Watcher:
         return any(len(own[key.job]) < self._worlds[key.job] for key, _ in self._waiting)
 
     def poll(self, *, finally_: bool = False) -> list[Fault]:
-        """Returns the faults that are new."""
+        """Returns the faults that are new. An error ends the watch, as the job matters more."""
+        try:
+            return self._poll(finally_)
+        except Exception as error:
+            with suppress(OSError):
+                self.orders.give_up(f"{type(error).__name__}: {error}")
+            return []
+
+    def _poll(self, finally_: bool) -> list[Fault]:
         for job, ranks in self.orders.announced().items():
             self._read(job) if 0 in ranks else self._drop_unread(job)
         known = len(self.faults)

@@ -81,7 +81,7 @@ class Job(Protocol):
 
 
 class Allocation(Protocol):
-    """Devices that are held for one case. Its trainings run on them one after another."""
+    """Devices that are held for one case. Its trainings run on them one after another, or two at a time."""
 
     devices: Devices
     slots: Sequence[Slot]
@@ -90,7 +90,7 @@ class Allocation(Protocol):
         """How many times as long the ranks would need for their work now, for sharing cores with other programs."""
 
     def spare_memory(self) -> int:
-        """Bytes on the host for trainings that live together, to take turns."""
+        """Bytes on the host for trainings that live together, to take turns. With none, they never do."""
 
     def free_port(self, node: int) -> int: ...
 

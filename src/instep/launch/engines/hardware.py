@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMORY_FILES = [("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes")]
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,12 @@ def visible_gpus() -> list[Gpu]:
     return visible
 
 
+def own_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(own_cores())
 
 
 def running_threads() -> int:
@@ -67,11 +73,11 @@ def running_threads() -> int:
     return statistics.median_low(counts)
 
 
-def memory_limit() -> int:
-    """Of the container in which this process runs."""
-    file = Path("/sys/fs/cgroup/memory.max")
-    limit = file.read_text().strip() if file.exists() else "max"
-    return sys.maxsize if limit == "max" else int(limit)
+def memory_left_in_container() -> int:
+    for limit, used in _MEMORY_FILES:
+        if (_CGROUP / limit).exists() and (most := (_CGROUP / limit).read_text().strip()) != "max":
+            return int(most) - int((_CGROUP / used).read_text())
+    return sys.maxsize
 
 
 def processor_name() -> str:

@@ -90,10 +90,14 @@ class LocalAllocation:
 
     def crowding(self) -> float:
         wanted = sum(1 if slot.gpu else slot.threads for slot in self.slots)
-        return max(1.0, (wanted + hardware.running_threads()) / max(os.cpu_count() or 1, wanted))
+        # Only threads show a load beyond the cores, and only the cores' own figures show a load on a few of many.
+        busy = psutil.cpu_percent(0.1, percpu=True)
+        taken = round(sum(busy[core] for core in hardware.own_cores() if core < len(busy)) / 100)
+        loads = (hardware.running_threads(), os.cpu_count() or 1), (taken, hardware.cores())
+        return max(1.0, *((wanted + others) / max(cores, wanted) for others, cores in loads))
 
     def spare_memory(self) -> int:
-        return min(psutil.virtual_memory().available, hardware.memory_limit())
+        return min(psutil.virtual_memory().available, hardware.memory_left_in_container())
 
     def free_port(self, node: int) -> int:
         return free_port()

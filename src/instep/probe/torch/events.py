@@ -120,10 +120,6 @@ class EvaluationBegins:
     pass
 
 
-class ModelCalled:
-    """As `Forward`, but in every step, and at next to no cost."""
-
-
 @dataclass
 class Forward:
     """The outermost call of a model."""

@@ -67,7 +67,7 @@ class Graph:
             self._calls[function] += 1
             results: list[Any] = []
             for place, replica in enumerate(self._replicas.local()):
-                own = Batch.of(arrays[place * width : (place + 1) * width], fingerprinted=replica.is_watched)
+                own = Batch.of(arrays[place * width : (place + 1) * width], fingerprinted=replica.is_fingerprinting)
                 own.call, own.is_whole = (function, self._calls[function]), is_whole
                 served = events.send(BatchRead(replica, own, functools.partial(fits, place), own)).served
                 replica.receives(own, served)

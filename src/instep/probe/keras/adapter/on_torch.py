@@ -70,7 +70,7 @@ class OnTorch:
             for data in batches:
                 leaves = batched_tensors(data)
                 rows = len(leaves[0]) if leaves else 0
-                batch = Batch.of(list(map(_array, leaves))) if replica.is_watched else Batch(rows)
+                batch = Batch.of(list(map(_array, leaves))) if replica.is_fingerprinting else Batch(rows)
                 self._calls[name] += 1
                 self._model, batch.call = model, (name, self._calls[name])
                 served = self._session.events.send(BatchRead(replica, batch, lambda _: True, batch)).served

@@ -109,7 +109,7 @@ class Replica:
         self.over_budget = False
         self.turns = Turns()
         self._stopwatch = Stopwatch(between_steps=Phase.DATA) if session.plan.is_timed else None
-        shifts = session.plan.shifts if recorder is session.recorder else None
+        shifts = session.plan.shifts if recorder is session.recorder else None  # the first rests for its process
         self._shift_work = ShiftWork(session, shifts) if shifts else None
         self.first_buffers: dict[str, Any] = {}
         self._trained_before = 0  # this step
@@ -118,8 +118,8 @@ class Replica:
         session.before_end += [self.settle, self.passes.write_unfinished]
 
     @property
-    def is_watched(self) -> bool:
-        return self._session.is_watching(self.recorder)
+    def is_fingerprinting(self) -> bool:
+        return self._session.is_fingerprinting(self.recorder)
 
     def begins(self, phase: Phase) -> None:
         if self._stopwatch:
@@ -197,8 +197,10 @@ class Replica:
             return
         step.step, step.epoch, step.time = number, recorder.epoch, time.perf_counter()
         step.lr = [] if rate is None else [rate]
-        step.phases = self._stopwatch.end_step(step.time) if self._stopwatch else {}
-        step.shift = self._shift_work.shift if self._shift_work else 0
+        if self._stopwatch and not self._session.facts.xla:  # a compiled step shows none
+            step.phases = self._stopwatch.end_step(step.time)
+        if self._shift_work:
+            self._shift_work.note_in(step)
         recorder.steps = number + 1
         recorder.write(step)
         self._send(StepWritten(self, step))

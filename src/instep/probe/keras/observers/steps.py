@@ -31,7 +31,7 @@ def install(session: Session) -> None:
         if event.read and (served := event.served):
             step.samples += served.rows
             step.collectives += event.read.collectives
-            if event.replica.is_watched:
+            if event.replica.is_fingerprinting:
                 step.fetched += served.marks
                 step.inputs.append(served.marks)
                 step.content += served.content

@@ -50,7 +50,7 @@ class Draws:
             self.marks = self.marks or generators.marks()
 
     def _batch_trained(self, _: BatchTrained) -> None:
-        if self._session.is_watching():
+        if self._session.is_fingerprinting():
             self._look_for_unseen_draws()
             self.marks = None
 

@@ -87,7 +87,7 @@ class Loaders:
         every_step = session.plan.follows_every_step
         for batch in begun.loader.sampler if begun.batches is None else begun.batches:
             epoch.sizes.append(len(batch))
-            if every_step or (session.is_watching() and record.batches < _MOST_FIRST_BATCHES):
+            if every_step or (session.is_fingerprinting() and record.batches < _MOST_FIRST_BATCHES):
                 batch = batch if isinstance(batch, Order) else Order(plain(batch))
                 batch.rank, batch.number, batch.epoch = session.recorder.rank, next(self._batch_numbers), begun.ordinal
             elif isinstance(batch, Order):

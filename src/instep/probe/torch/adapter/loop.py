@@ -26,7 +26,6 @@ from instep.probe.torch.events import (
     BatchTrained,
     EvaluationBegins,
     Forward,
-    ModelCalled,
     NestedBackward,
     OptimizerCalled,
     StepEnded,
@@ -92,9 +91,6 @@ class Loop:
         # Activation checkpointing repeats calls, also within `torch.autograd.grad`.
         if self._in_backward or self._fetching.active or torch._C._current_graph_task_id() != -1:
             return
-        self._send(ModelCalled())
-        if not self._session.is_watching():
-            return
         recorder = self._recorder
         if recorder.header is None and self._plan.layout == "ranks" and os.getpid() == self._first_process:
             self._group.declare()
@@ -148,7 +144,7 @@ class Loop:
             if not batches and first.module == pending.model and first.rows not in pending.inputs:
                 pending.samples += passes.consume_more(self._rows_per_backward)
             pending.model = pending.model or first.module
-        if self._session.is_watching():
+        if self._session.is_fingerprinting():
             pending.fetched += [mark for batch in batches for mark in batch.fingerprints]
             pending.inputs += [seen.rows for seen in calls]
             pending.content += sum(source.content for source in batches or calls)
@@ -243,7 +239,7 @@ class Loop:
         recorder, inputs, self._pending = self._recorder, self._pending, StepInputs()
         self._send(Updated(self._turns.step, self._lr, inputs))
         record, recorder.step, recorder.steps = recorder.step, Step(0, 0.0), self._turns.step + 1
-        if not (self._session.is_watching() or self._session.events.is_heard(ModelCalled)):
+        if not self._session.is_fingerprinting():
             self._hook.remove()
         self._send(StepEnded(record, self._turns.is_first))
 

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch.utils.data import dataloader
 
 from instep.probe.events import KerasTakesOver
-from instep.probe.hooks import wrap
+from instep.probe.hooks import when_imported, wrap
 from instep.probe.session import Session
 from instep.probe.torch.adapter.calls import COLLECTIVES, NEWER_COLLECTIVES
-from instep.probe.torch.events import Backward, BackwardEnded, ModelCalled, OptimizerCalled, PhaseBegins, StepEnded
+from instep.probe.torch.events import Backward, BackwardEnded, Forward, OptimizerCalled, PhaseBegins, StepEnded
 from instep.probe.torch.fingerprints import tensors_in
 from instep.records.trace import Phase
 
@@ -24,14 +24,14 @@ _OTHER_WAITS = ["barrier", "broadcast", "broadcast_object_list", "scatter", "sen
 class Phases:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._phase = Phase.OTHER
+        self._phase = Phase.BETWEEN_STEPS
         self._is_held = False  # within a call that is all of one phase
         self._hook: Any = None
-        session.events.on(ModelCalled, lambda _: self._begin(Phase.FORWARD))
+        session.events.on(Forward, self._forward)
         session.events.on(Backward, self._backward)
         session.events.on(BackwardEnded, self._backward_ended)
         session.events.on(OptimizerCalled, lambda _: self._begin(Phase.OPTIMIZER))
-        session.events.on(StepEnded, lambda _: self._begin(Phase.OTHER))
+        session.events.on(StepEnded, lambda _: self._begin(Phase.BETWEEN_STEPS))
         session.events.on(KerasTakesOver, lambda _: setattr(self, "_is_held", True))
         wrap(dataloader._BaseDataLoaderIter, "__next__", self._load)
         wrap(torch.autograd, "grad", functools.partial(self._within, Phase.BACKWARD))
@@ -63,6 +63,20 @@ class Phases:
         if not torch.compiler.is_compiling() and _holds_up_the_script():
             self._begin(Phase.DATA)
         return self._within(Phase.DATA, original, iterator)
+
+    def _forward(self, event: Forward) -> None:
+        """That event ends with the first steps, as it costs too much. The model's class then tells of its calls."""
+        self._begin(Phase.FORWARD)
+        if "_call_impl" in vars(kind := type(event.module)):
+            return
+
+        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and self._phase != Phase.BACKWARD and _holds_up_the_script():
+                self._begin(Phase.FORWARD)
+            return super(kind, module)._call_impl(*args, **kwargs)  # type: ignore[misc]
+
+        when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(call.__code__))
+        kind._call_impl = call
 
     def _backward(self, event: Backward) -> None:
         """DDP and FSDP wait for their reductions in callbacks at the pass's end. One queued at its start runs first."""

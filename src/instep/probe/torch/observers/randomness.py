@@ -53,12 +53,12 @@ class RandomnessObserver:
             self._session.facts.random_evaluation = True
         if not self._session.plan.is_reference:
             self._keep(event.site, event.value, event.bounds)
-        if not self._session.plan.is_reference and self._session.is_watching():  # it reads from the device
+        if not self._session.plan.is_reference and self._session.is_fingerprinting():  # it reads from the device
             self._note_noise(event.value, event.before)
 
     def _updated(self, _: Updated) -> None:
         noise, self._noise = self._noise, []
-        if self._session.is_watching():
+        if self._session.is_fingerprinting():
             self._recorder.step.noise = noise[:_MOST_NOISE]
 
     def _keep(self, site: str, value: Any, bounds: tuple[int, ...]) -> None:

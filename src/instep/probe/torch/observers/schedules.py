@@ -31,7 +31,7 @@ class ScheduleObserver:
         self._schedulers = [*(one for one in self._schedulers if one not in parts), event.scheduler]
 
     def _updated(self, event: Updated) -> None:
-        if self._schedulers and self._session.is_watching():
+        if self._schedulers and self._session.is_fingerprinting():
             counts = [int(getattr(scheduler, "last_epoch", 0)) for scheduler in self._schedulers]
             self._advances[event.step :] = [counts]
             self._recorder.step.advances = max(counts)

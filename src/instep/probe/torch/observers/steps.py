@@ -34,7 +34,7 @@ class StepObserver:
         self._unwritten: collections.deque[_Unwritten] = collections.deque()
         self._written_at = 0.0
         self._phases: list[tuple[Phase, Moment]] = []
-        self._stopwatch = Stopwatch(between_steps=Phase.OTHER)
+        self._stopwatch = Stopwatch(between_steps=Phase.BETWEEN_STEPS)
         self._shift_work = ShiftWork(session, session.plan.shifts) if session.plan.shifts else None
         session.events.on(PhaseBegins, self._phase_begins)
         session.events.on(Updated, self._updated)
@@ -60,8 +60,9 @@ class StepObserver:
         step, inputs = self._recorder.step, event.inputs
         step.step, step.epoch, step.lr = event.step, self._recorder.epoch, event.lr
         step.samples, step.backwards = inputs.samples, inputs.backwards
-        step.shift = self._shift_work.shift if self._shift_work else 0
-        if self._session.is_watching():
+        if self._shift_work:
+            self._shift_work.note_in(step)
+        if self._session.is_fingerprinting():
             step.fetched, step.inputs, step.content = inputs.fetched, inputs.inputs, inputs.content
         losses = inputs.losses
         if self._clock.gpu is not None:  # reading one on the GPU would wait for all that is queued by then
