@@ -212,7 +212,7 @@ def _gate(card: Scorecard, figure: _Figure) -> None:
     else:
         problem = "is within its limit only without the stalls seen in" if within else "can't be told from its limit in"
         message = f"The {name} {problem} {counted(figure.estimate.repeats, 'repeat')}."
-        hint = "Raise max_repeats and budget, time more steps, use a quieter machine, or widen the limit."
+        hint = "Raise max_repeats and budget, use a quieter machine, or widen the limit. Short runs need more steps."
         card.undecided(*row, NOISY, message, hint=hint, **about)
 
 
