@@ -16,7 +16,7 @@ from instep.gates.phases import usual_phases
 from instep.gates.repeating import repeat
 from instep.gates.timing import timing_of
 from instep.launch import repeats
-from instep.launch.engines.local import LocalAllocation, LocalEngine
+from instep.launch.engines.local import LocalAllocation, LocalEngine, free_port
 from instep.launch.pairs import train_reference
 from instep.launch.training import Runner
 from instep.records.plan import Plan
@@ -104,6 +104,10 @@ def test_a_change_of_epoch_is_timed_though_a_rest_falls_on_it(runner):
     pair = repeats.in_shifts(runner, {"a": first, "b": first}, 6)
     assert all(one.traces[0].steps[12].rest for one in pair.values())
     assert min(timing_of(one).pause for one in pair.values()) > 0.4
+
+
+def test_trainings_that_start_together_never_get_one_port():
+    assert len({free_port() for _ in range(1000)}) == 1000
 
 
 def test_sides_that_would_not_fit_take_no_turns(runner, monkeypatch):

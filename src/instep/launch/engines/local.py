@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import random
 import shutil
@@ -31,6 +32,8 @@ from instep.records.setups import Devices, Setup
 # The same for every user and whatever TMPDIR says, as they all share the GPUs.
 _GPU_LOCKS = Path("/tmp")
 _PORTS = range(15000, 29000)
+# Each in its turn: a port still looks free until the ranks that were given it have started.
+_ports = itertools.cycle(random.Random().sample(_PORTS, len(_PORTS)))
 
 _surveyed: dict[tuple[Software, tuple[hardware.Gpu, ...]], Usable] = {}
 _surveying = threading.Lock()
@@ -55,7 +58,7 @@ def default_ranks(setup: Setup) -> int:
 
 def free_port() -> int:
     """Below those that the kernel hands out, one of which any connection may take before the ranks have met."""
-    for port in random.SystemRandom().sample(_PORTS, 100):
+    for port in itertools.islice(_ports, 100):
         with socket.socket() as listener, contextlib.suppress(OSError):
             listener.bind(("", port))
             return port

@@ -48,10 +48,7 @@ def _premultiplied(position: int, original: Any, *args: Any, **kwargs: Any) -> A
     op = kwargs.get("op")
     if torch.compiler.is_compiling() or op is None or op != dist.ReduceOp.PREMUL_SUM:
         return original(*args, **kwargs)
-    given = inspect.signature(original).bind(*args, **{**kwargs, "op": dist.ReduceOp.SUM}).arguments
-    name, factor = list(given)[position], op.__getstate__()[1]
-    given[name] = given[name] * factor if position else given[name].mul_(factor)
-    return original(**given)
+    return _scaled_sum(position, op.__getstate__()[1], original, inspect.signature(original).bind(*args, **kwargs))
 
 
 def _averaged(position: int, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,10 +56,15 @@ def _averaged(position: int, original: Any, *args: Any, **kwargs: Any) -> Any:
     op = redirect.argument(args, kwargs, position + 1, "op")
     if torch.compiler.is_compiling() or op is None or op != dist.ReduceOp.AVG or _asked_for_gloo[:1] == [True]:
         return original(*args, **kwargs)
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
-    name, ranks = list(given)[position], dist.get_world_size(given.get("group"))
-    given[name] = given[name] / ranks if position else given[name].div_(ranks)
-    return original(**{**given, "op": dist.ReduceOp.SUM})
+    call = inspect.signature(original).bind(*args, **kwargs)
+    return _scaled_sum(position, 1 / dist.get_world_size(call.arguments.get("group")), original, call)
+
+
+def _scaled_sum(position: int, factor: Any, original: Any, call: inspect.BoundArguments) -> Any:
+    """The input at that position is the output too, if it is the first."""
+    name, tensor = list(call.arguments.items())[position]
+    scaled = tensor * factor if position else tensor.mul_(factor)
+    return original(**{**call.arguments, name: scaled, "op": dist.ReduceOp.SUM})
 
 
 class _Done:
