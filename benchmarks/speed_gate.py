@@ -21,6 +21,7 @@ import numpy as np
 from instep.records.folders import TrainingFolder
 
 LIMIT, SLOWDOWN = 0.05, 0.15
+ADDED_WORK = 0.13  # of a step. It makes one 15% longer, as the ranks also wait for each other's
 SCRIPT = Path(__file__).with_name("timed.py").absolute()
 
 
@@ -34,7 +35,7 @@ def cases(same, slowed, models):
             "name": f"{kind}-{model}-{place}",
             "script": str(SCRIPT),
             "ranks": 2,
-            "args": [*args, *["--slowdown", str(SLOWDOWN)] * (kind == "slowed")],
+            "args": [*args, *["--slowdown", str(ADDED_WORK)] * (kind == "slowed")],
             "reference": {"ranks": 2, "args": args},
             "checks": {"speed": {"max_slowdown": LIMIT}},
         }
@@ -45,10 +46,10 @@ def mean_step(training):
     return np.diff(times)[len(times) // 10 :].mean()
 
 
-def report(home, checks):
+def report(home, result):
     print("| Comparison | Rule | Pass | Fail | Inconclusive | Launches a side, mean and most |\n" + "| --- " * 6 + "|")
     for kind, title in (("same", "with itself"), ("slowed", f"{SLOWDOWN:.0%} slower")):
-        if not (own := [check for check in checks if check["case"].startswith(kind)]):
+        if not (own := [check for check in result["checks"] if check["case"].startswith(kind)]):
             continue
         folders = [next(home.glob(f"**/{check['case']}/candidate")).parent for check in own]
         launches = [len(list(folder.glob("candidate*"))) for folder in folders]
@@ -59,6 +60,8 @@ def report(home, checks):
         ):
             counts = " | ".join(str(Counter(verdicts)[verdict]) for verdict in ("pass", "fail", "inconclusive"))
             print(f"| {len(own)} {title} | {rule} | {counts} | {cost} |")
+    if caught := [finding["observed"] for finding in result["findings"] if finding["cause"] == "speed"]:
+        print(f"\nFailed by {min(caught):.1%} to {max(caught):.1%}, {statistics.mean(caught):.1%} on average")
 
 
 def main():
@@ -79,7 +82,7 @@ def main():
         command = [Path(sys.executable).with_name("instep"), "run", suite, "--json", result]
         env = os.environ | {"INSTEP_HOME": str(home), "CUDA_VISIBLE_DEVICES": ""}
         subprocess.run(command, env=env, stdout=sys.stderr, check=False)
-        report(home, json.loads(result.read_text())["checks"])
+        report(home, json.loads(result.read_text()))
 
 
 if __name__ == "__main__":

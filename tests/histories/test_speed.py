@@ -180,7 +180,7 @@ BURSTS = np.tile([0.0] * 7 + [0.056], 25)  # of a loader with eight workers
     [
         ({}, {}, ""),
         ({}, {"feeding": np.full(200, 0.003)}, ""),
-        ({"feeding": BURSTS[:27], "seconds": 0.01 + BURSTS[:27]}, {}, "a rest lets a slow loader catch up"),
+        ({"feeding": BURSTS[:27], "seconds": 0.01 + BURSTS[:27]}, {}, "rests may let a slow loader catch up"),
         ({}, {"unrest": 0.9}, "a thread goes on working while its side rests"),
         ({"seconds": np.full(200, 0.04)}, {}, "they compare otherwise in turns than alone"),
         ({}, {"seconds": np.full(2, 0.01)}, "too few steps were left to time"),

@@ -76,7 +76,7 @@ def test_a_failure_in_turns_names_the_phase_and_the_rank(runner):
 def test_rests_are_not_allowed_to_hide_a_slow_loader(runner):
     ours, theirs = (paced(runner, f"--backward 40 --workers 4 --steps 48 {more}") for more in ("--data 280", ""))
     runs = compare(runner, ours, theirs, max_slowdown=0.3, max_repeats=2)
-    assert "a rest lets a slow loader catch up" in runner.remarks[0]
+    assert "rests may let a slow loader catch up" in runner.remarks[0]
     assert not runs.timings.in_shifts
     assert judge_speed(runs).verdict != "pass"
 

@@ -58,7 +58,7 @@ def why_turns_mislead(alone: Pair, in_shifts: Pair, crowding: float) -> str:
     if min(len(timing.seconds) for timing in in_shifts) < MIN_TIMED_STEPS:
         return "too few steps were left to time"
     if any(map(_is_fed_sooner, alone, in_shifts)):
-        return "a rest lets a slow loader catch up"
+        return "rests may let a slow loader catch up"
     if max(timing.unrest for timing in in_shifts) > MOST_UNREST:
         return "a thread goes on working while its side rests"
     lows, highs = zip(*(ratios_of([alone], pairs, crowding).step.interval for pairs in ([], [in_shifts])), strict=True)

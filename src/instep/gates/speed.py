@@ -85,7 +85,7 @@ def check_speed(limits: SpeedLimits, timings: Timings, accepted: Accepted | None
         _gate_memory(card, "peak memory", ours, limits.max_memory)
     if accepted:
         _against_baseline(card, limits, timings, accepted)
-    if not theirs or len(ours) > 1:
+    if not theirs or (timings.in_shifts and len(ours) > 1):
         card.details.append(f"Alone, a step takes {_duration(Estimate.of_steps(ours).value)}: {_method(ours)}.")
     if timings.crowding > 1:
         card.details.append(
