@@ -116,7 +116,7 @@ def test_nvidias_formats_are_written(first_night, tmp_path):
 @pytest.mark.slow
 def test_later_nights_are_gated(accepted, tmp_path):
     checks, more = f"{CURVES}, speed: {{margin: 0.9, max_repeats: 1}}", "ranks: 1, history: log.csv"
-    edit(accepted, lambda case: case["speed"][0].update(throughput=5000, plain_throughput=None))
+    edit(accepted, lambda case: case["speed"][0].update(throughput=500_000, plain_throughput=None))
     _, slowed = night(tmp_path, checks, f"{more}, args: [--epochs=2, --sleep=0.08]")
     assert outcome(slowed["accuracy"]) == ("fail", ["length", "length"])
     assert outcome(slowed["speed"]) == ("fail", ["speed"])

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from instep import configs
 from instep.gates.full_options import FullOptions
 from instep.gates.full_runs import FullRuns, judge_speed
 from instep.gates.limits import SpeedLimits
@@ -25,6 +24,13 @@ from instep.records.store import CaseFolder
 
 PACED = Path(__file__).parent / "scripts" / "paced.py"
 TIMED = Plan(is_timed=True)
+WIDE_KERAS_MODEL = """
+import keras, numpy, tensorflow
+with tensorflow.distribute.MirroredStrategy().scope():
+    model = keras.Sequential([keras.Input((8,)), *(keras.layers.Dense(width) for width in (768, 768, 1))])
+    model.compile("sgd", "mse")
+model.fit(numpy.zeros((20480, 8)), numpy.zeros(20480), batch_size=512, verbose=0)
+"""
 
 
 @pytest.fixture
@@ -132,13 +138,12 @@ def test_other_programs_crowd_the_machine(runner, request):
 
 
 @pytest.mark.slow
-def test_keras_takes_turns_and_has_phases(runner, tmp_path):
-    pytest.importorskip("keras")
-    script = Path(configs.__file__).parent / "demo" / "digits_keras.py"
-    setup = Setup(script=script, cwd=tmp_path, ranks=2, max_steps=40, timeout=300)
-    first = runner.train("candidate", setup, TIMED)
+def test_keras_takes_turns_and_its_model_is_not_taken_for_its_data(runner, tmp_path):
+    (tmp_path / "train.py").write_text(WIDE_KERAS_MODEL)
+    first = runner.train("candidate", Setup(script=tmp_path / "train.py", cwd=tmp_path, ranks=2, timeout=300), TIMED)
     pair = repeats.in_shifts(runner, {"a": first, "b": first}, 7.5)
     assert_they_took_turns(pair.values())
     timing = timing_of(pair["a"])
-    assert list(usual_phases([timing])) == ["data", "forward", "backward with communication and optimizer"]
+    data, the_rest = usual_phases([timing]).items()
+    assert (data[0], the_rest[0], data[1] < the_rest[1]) == ("data", "forward to optimizer", True)
     assert sum(timing.phases[0].values()) == pytest.approx(timing.seconds.mean(), rel=0.01)

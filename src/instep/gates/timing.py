@@ -105,7 +105,7 @@ def _phases(trace: RankTrace, numbers: list[int]) -> dict[str, Floats]:
             spent[phase][places[step.step]] += seconds
     if Phase.DATA not in spent and Phase.BETWEEN_STEPS in spent:  # without a loader, that is where batches are made
         spent[Phase.DATA.value] = spent.pop(Phase.BETWEEN_STEPS)
-    if Phase.FORWARD not in spent and Phase.DATA in spent:
+    if Phase.DATA in spent and spent.keys().isdisjoint([Phase.FORWARD, Phase.IN_GRAPH]):
         spent[Phase.DATA_AND_FORWARD.value] = spent.pop(Phase.DATA)
     return dict(spent)
 

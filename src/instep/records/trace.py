@@ -52,7 +52,7 @@ class Phase(str, Enum):
     BETWEEN_STEPS = "between steps"
     DATA_AND_FORWARD = "data and forward"  # where the model's call is compiled with what precedes it
     BACKWARD_AND_COMMUNICATION = "backward with communication"  # under Keras on torch
-    IN_GRAPH = "backward with communication and optimizer"  # which TensorFlow runs together
+    IN_GRAPH = "forward to optimizer"  # which TensorFlow runs in an order of its own
 
 
 def pack(values: Sequence[float]) -> Sketch:

@@ -71,6 +71,7 @@ class Graph:
                 own.call, own.is_whole = (function, self._calls[function]), is_whole
                 served = events.send(BatchRead(replica, own, functools.partial(fits, place), own)).served
                 replica.receives(own, served)
+                replica.begins(Phase.IN_GRAPH)
                 results += served.arrays
             return results if replaceable else None
 
@@ -78,6 +79,10 @@ class Graph:
             self._show_buffers()
         tensors = [tensor for shard in shards for tensor in shard]
         tensors = tensors if self._session.plan.observed.samples else list(map(_row_sums, tensors))
+        if self._session.plan.is_timed and not replaceable:
+            # The model must wait for the call, or its work would come first and be taken for the loading of data.
+            received = call_back(lambda *arrays: receive(*arrays) or [True], tensors, [tf.TensorSpec([], tf.bool)])
+            return with_shards(data, [[_after(received, tensor) for tensor in shard] for shard in shards])
         if not (served := call_back(receive, tensors, [spec for shard in specs for spec in shard] * replaceable)):
             return data
         return with_shards(data, [served[first : first + width] for first in range(0, len(served), width)])
@@ -113,7 +118,6 @@ class Graph:
         names = [self._variables.name_of(source) for source, _ in shown]
 
         def record(value: Any, *own: Any) -> None:
-            replica.begins(Phase.IN_GRAPH)  # this waits for the loss alone
             replica.backward(float(value), dict(zip(names, own, strict=True)), factor=world)
 
         call_back(record, [loss, *(tf.convert_to_tensor(gradient) for _, gradient in shown)])
@@ -147,6 +151,11 @@ class Graph:
         if tf.executing_eagerly() and not self._replicas.in_step:
             self._replicas.stop_if_over_budget()
         return original(*args, **kwargs)
+
+
+def _after(others: list[Any], tensor: Any) -> Any:
+    with tf.control_dependencies(others), tf.device(tensor.device):
+        return tf.identity(tensor)
 
 
 def _row_sums(tensor: Any) -> Any:

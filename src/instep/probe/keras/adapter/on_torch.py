@@ -75,6 +75,7 @@ class OnTorch:
                 self._model, batch.call = model, (name, self._calls[name])
                 served = self._session.events.send(BatchRead(replica, batch, lambda _: True, batch)).served
                 replica.receives(batch, served)
+                replica.begins(Phase.FORWARD)
                 replica.sees_buffers(self._buffers())
                 logs = run([data if served is batch else with_arrays(data, served.arrays)])
             return logs

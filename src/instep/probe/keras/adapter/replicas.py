@@ -131,7 +131,6 @@ class Replica:
         self._starts_a_pass = True
 
     def receives(self, batch: Batch, served: Batch | None = None) -> None:
-        self.begins(Phase.FORWARD)
         self.settle()
         self.batch, self.served, self._draws = batch, served or batch, 0
         self.recorder.evaluated = True  # unless a gradient follows
