@@ -46,6 +46,9 @@ assert start.elapsed_time(end) >= 0
 mean = torch.tensor(float(rank), device=rank)
 dist.all_reduce(mean, dist.ReduceOp.AVG, dist.new_group(backend="nccl"))
 assert mean == 0.5
+tripled = torch.tensor(rank + 1.0, device=rank)
+dist.all_reduce(tripled, op=dist._make_nccl_premul_sum(3.0))
+assert tripled == 9
 stacked = torch.empty(2, 3, device="cuda")
 dist.all_gather_into_tensor(stacked, torch.full((3,), float(rank)))
 assert stacked[:, 0].tolist() == [0, 1]
