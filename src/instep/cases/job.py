@@ -77,9 +77,9 @@ class CaseJob:
         plan = replace(plan, is_timed=self.case.full.speed is not None)
         with self.concealer.errors(), self.runner.start("candidate", self.case.candidate, plan) as running:
             watcher = Watcher(Orders.within(running.files))
-            running.meanwhile = lambda: self._report(watcher.poll())
+            running.meanwhile = lambda: watcher.report(self._tell)
             training = running.wait()
-        self._report(watcher.poll(finally_=True))
+        watcher.report(self._tell, finally_=True)
         for reason in watcher.orders.reasons_to_give_up():
             self.runner.remark(self.concealer.text(f"The watch of the full run broke off: {reason}"))
         if watcher.faults:
@@ -87,11 +87,10 @@ class CaseJob:
             self.watched = replace(self.concealer.record(found), case=self.case.name, seconds=0.0)
         return training
 
-    def _report(self, faults: list[Fault]) -> None:
-        for finding in map(watch.as_finding, faults):
-            if finding.cause not in self.case.allow:
-                headline = finding.message.partition("\n")[0]
-                self.runner.progress(f"candidate: at step {finding.step:,}: {headline} ({finding.cause})")
+    def _tell(self, fault: Fault) -> None:
+        if (finding := watch.as_finding(fault)).cause not in self.case.allow:
+            headline = finding.message.partition("\n")[0]
+            self.runner.progress(f"candidate: at step {finding.step:,}: {headline} ({finding.cause})")
 
     def train_reference(self, candidate: Training) -> Training:
         if self.case.reference is None:

@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from instep.cli.check import positive
@@ -20,6 +21,7 @@ from instep.runs.output_kinds import RESULT
 from instep.runs.pruning import run_of_command
 from instep.runs.store import write_result
 from instep.watching.job import run_job
+from instep.watching.rules import Fault
 from instep.watching.watcher import Watcher
 
 LAST_LOOKS_SECONDS = 10  # that other nodes get, once the job has ended here
@@ -44,9 +46,10 @@ def run(options: argparse.Namespace) -> int:
         (own := folder.case("watch").root).mkdir(parents=True)
         watcher = Watcher(Orders(str(own), str(store.looks_folder()), options.every), began=own.stat().st_mtime)
 
-        def look(*, finally_: bool = False) -> None:
-            for fault in watcher.poll(finally_=finally_):
-                _say("\n  ".join(describe(concealer.record(words.as_finding(fault, options.allow)))))
+        def tell(fault: Fault) -> None:
+            _say("\n  ".join(describe(concealer.record(words.as_finding(fault, options.allow)))))
+
+        look = partial(watcher.report, tell)
 
         status = run_job(command, watcher.orders, look)
         look()

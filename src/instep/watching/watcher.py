@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -57,16 +58,17 @@ class Watcher:
         own = self.orders.announced()
         return any(len(own[key.job]) < self._worlds[key.job] for key, _ in self._waiting)
 
-    def poll(self, *, finally_: bool = False) -> list[Fault]:
-        """Returns the faults that are new. An error ends the watch, as the job matters more."""
+    def report(self, tell: Callable[[Fault], None], *, finally_: bool = False) -> None:
+        """Tells each new fault. An error in finding or telling one ends the watch, as the job matters more."""
         try:
-            return self._poll(finally_)
+            for fault in self.poll(finally_=finally_):
+                tell(fault)
         except Exception as error:
             with suppress(OSError):
                 self.orders.give_up(f"{type(error).__name__}: {error}")
-            return []
 
-    def _poll(self, finally_: bool) -> list[Fault]:
+    def poll(self, *, finally_: bool = False) -> list[Fault]:
+        """Returns the faults that are new."""
         for job, ranks in self.orders.announced().items():
             self._read(job) if 0 in ranks else self._drop_unread(job)
         known = len(self.faults)
