@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from instep.launch.engines.local import LocalEngine
+from instep.launch.environment import STEADY_HEAP
 from instep.launch.training import Runner
 from instep.records.plan import Plan
 from instep.records.setups import Setup
@@ -28,8 +29,6 @@ WORKLOAD = Path(__file__).with_name("workload.py").absolute()
 PROGRAMS = Path(sys.executable).parent
 WATCH = (PROGRAMS / "instep", "watch", "--")
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-# Whether glibc hands freed tensors back to the kernel in every step is luck, and moves a step's time by 20%.
-STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def seconds(*command, prints=""):

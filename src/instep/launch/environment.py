@@ -16,7 +16,7 @@ from instep.records.secret_rules import SERVER_PASSWORDS
 from instep.records.setups import Setup
 
 # Whether glibc hands freed tensors back to the kernel in every step is a launch's luck, and moves a step by up to 20%.
-_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def processes(setup: Setup, plan: Plan, allocation: Allocation) -> list[Process]:
@@ -91,7 +91,7 @@ def _common(setup: Setup, plan: Plan, allocation: Allocation) -> dict[str, str]:
     if threads > allocation.slots[0].threads:  # other cases may use these cores, and spinning threads would starve them
         common["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
     if plan.shifts and not plan.gpu:
-        common |= {name: os.environ.get(name, value) for name, value in _STEADY_HEAP.items()}
+        common |= {name: os.environ.get(name, value) for name, value in STEADY_HEAP.items()}
     if not plan.gpu:
         common["ACCELERATE_USE_CPU"] = "true"
     return common
